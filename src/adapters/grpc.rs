@@ -63,16 +63,16 @@ mod tests {
 
     #[test]
     fn a_client_reads_the_detail_as_it_was_written() {
-        let status = read(Problem::new(Code::Forbidden, "100% of\r\n\"café\""));
+        let status = read(Problem::refusal(Code::Forbidden, "100% of\r\n\"café\""));
         assert_eq!(status.code(), Status::PermissionDenied);
         assert_eq!(status.message(), "forbidden: 100% of\r\n\"café\"");
     }
 
     #[test]
     fn a_call_that_may_have_run_never_invites_a_retry() {
-        assert_eq!(read(Problem::new(Code::Unavailable, "")).code(), Status::Unavailable);
+        assert_eq!(read(Problem::refusal(Code::Unavailable, "")).code(), Status::Unavailable);
         for code in Code::ALL {
-            let status = read(Problem::new(*code, "").with_delivered(Delivered::Unknown));
+            let status = read(Problem::new(*code, ""));
             assert!(!matches!(status.code(), Status::Ok | Status::Unavailable), "{code:?}");
         }
     }

@@ -2,10 +2,10 @@
 //! in here only for calls that use one of them.
 
 pub mod a2a;
+mod discovery;
 mod events;
 pub mod grpc;
 mod json;
 pub mod mcp;
-mod survey;
 
-pub use survey::Survey;
+pub use discovery::Discovered;

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use serde_path_to_error::Segment;
 
-use super::{conform::conform, locate, read_text, shape::schema_of};
+use super::{coerce::coerce, locate, read_text, shape::schema_of};
 
 /// Finding a line costs a parse, and nobody reads a longer list.
 const MOST_FINDINGS: usize = 50;
@@ -68,11 +68,11 @@ impl Document {
 
     /// The value, less whatever was faulty. `None` if too little is left.
     pub fn decode<T: DeserializeOwned + JsonSchema>(&mut self) -> Option<T> {
-        conform(self, &schema_of::<T>());
-        self.decode_conformed()
+        coerce(self, &schema_of::<T>());
+        self.decode_coerceed()
     }
 
-    pub(super) fn decode_conformed<T: DeserializeOwned>(&mut self) -> Option<T> {
+    pub(super) fn decode_coerceed<T: DeserializeOwned>(&mut self) -> Option<T> {
         for _ in 0..MOST_FINDINGS {
             let error = match serde_path_to_error::deserialize(&self.tree) {
                 Ok(value) => return Some(value),

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{
     Settings,
-    conform::conform,
+    coerce::coerce,
     document::Document,
     gateway, rules,
     shape::{Shape, leaves, nearest, schema_of},
@@ -98,7 +98,7 @@ fn gather(document: &mut Document, folder: &Path, variables: &Variables) {
     let schema = schema_of::<Settings>();
     let is_text = |(path, shape)| matches!(shape, Shape::Text).then_some(path);
     let texts: Vec<Vec<String>> = leaves(&schema).into_iter().filter_map(is_text).collect();
-    conform(document, &schema);
+    coerce(document, &schema);
     for path in texts.iter().filter(|path| names_a_file(path)) {
         if let Some(Value::String(file)) = document.get_mut(path)
             && !file.is_empty()
@@ -147,7 +147,7 @@ fn decode(document: &mut Document) -> Option<Settings> {
             }
         }
     }
-    document.decode_conformed()
+    document.decode_coerceed()
 }
 
 fn names_a_file(path: &[String]) -> bool {

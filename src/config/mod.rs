@@ -1,6 +1,6 @@
 //! Settings and the files that they name: their types, loading, checking and live reloading.
 
-mod conform;
+mod coerce;
 mod document;
 mod gateway;
 mod identity;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 
 use super::{
-    conform::Fitter,
+    coerce::Fitter,
     document::{Document, parse_yaml},
     shape::{Shape, leaves, nearest},
 };

@@ -47,7 +47,7 @@ impl Access {
             "without a token the console serves only loopback hosts, not {}: use localhost, or give it a token",
             excerpt(host)
         );
-        Err(Problem::new(Code::Forbidden, detail))
+        Err(Problem::refusal(Code::Forbidden, detail))
     }
 
     pub(super) fn check_token<B>(&self, request: &Request<B>) -> Result<(), Problem> {
@@ -58,7 +58,7 @@ impl Access {
             .map_or("", |(_, token)| token.trim());
         verify_slices_are_equal(digest(&SHA256, given.as_bytes()).as_ref(), expected.as_ref())
             .map_err(|_| {
-                Problem::new(
+                Problem::refusal(
                     Code::TokenInvalid,
                     "send the console's token as Authorization: Bearer",
                 )

@@ -37,7 +37,7 @@ impl Console {
     async fn route(&self, request: &Request<()>) -> Result<Response<Body>, Problem> {
         self.access.check_host(request)?;
         if !matches!(*request.method(), Method::GET | Method::HEAD) {
-            let problem = Problem::new(Code::BadRequest, "the console only reads: use GET");
+            let problem = Problem::refusal(Code::BadRequest, "the console only reads: use GET");
             return Err(problem.with_status(StatusCode::METHOD_NOT_ALLOWED));
         }
         // The files hold nothing about the mesh, and they are what asks for the token.
@@ -73,7 +73,7 @@ impl Console {
             _ => {
                 let detail =
                     "the console serves /, /api/mesh, /api/profile, /api/sessions and /api/replay";
-                return Err(Problem::new(Code::NotFound, detail));
+                return Err(Problem::refusal(Code::NotFound, detail));
             }
         })
     }
@@ -86,18 +86,21 @@ impl Query {
 
     fn required(&self, key: &str) -> Result<&str, Problem> {
         self.optional(key)
-            .ok_or_else(|| Problem::new(Code::BadRequest, format!("add {key}= to the query")))
+            .ok_or_else(|| Problem::refusal(Code::BadRequest, format!("add {key}= to the query")))
     }
 
     fn window(&self) -> Result<u64, Problem> {
         let longest = history::KEPT_SECONDS;
         let seconds = self.optional("window").map_or(Some(longest), |text| text.parse().ok());
         seconds.filter(|seconds| (10..=longest).contains(seconds)).ok_or_else(|| {
-            Problem::new(Code::BadRequest, format!("window must be from 10 to {longest} seconds"))
+            Problem::refusal(
+                Code::BadRequest,
+                format!("window must be from 10 to {longest} seconds"),
+            )
         })
     }
 }
 
 fn name(text: &str) -> Result<AgentName, Problem> {
-    text.parse().map_err(|why: String| Problem::new(Code::BadRequest, why))
+    text.parse().map_err(|why: String| Problem::refusal(Code::BadRequest, why))
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{Console, history::AT_ONCE};
 use crate::{
     protocol::{AgentName, Code, Problem, SessionId, excerpt},
-    store::{INDEXED_SESSIONS, Observer, Recorded, ReplayedTurn, StoreError},
+    store::{INDEXED_SESSIONS, Observer, Recorded, StoreError, TranscribedTurn},
 };
 
 /// As many as anyone would scroll through. Older ones are found by their id.
@@ -54,24 +54,24 @@ impl Console {
         agent: &AgentName,
         scope: &str,
         id: &SessionId,
-    ) -> Result<Vec<ReplayedTurn>, Problem> {
+    ) -> Result<Vec<TranscribedTurn>, Problem> {
         let turns = self.store()?.replay(agent, scope, id).await.map_err(away)?;
         if turns.is_empty() {
             let detail = format!(
                 "{agent} has no finished turn of session {}: a record is kept for 24 hours",
                 excerpt(id.as_str())
             );
-            return Err(Problem::new(Code::NotFound, detail));
+            return Err(Problem::refusal(Code::NotFound, detail));
         }
         Ok(turns)
     }
 
     fn store(&self) -> Result<&Observer, Problem> {
         let detail = "sessions are kept in Redis: start the console with --redis";
-        self.store.as_ref().ok_or_else(|| Problem::new(Code::StoreUnavailable, detail))
+        self.store.as_ref().ok_or_else(|| Problem::refusal(Code::StoreUnavailable, detail))
     }
 }
 
 fn away(error: StoreError) -> Problem {
-    Problem::new(Code::StoreUnavailable, format!("cannot read the store: {error}"))
+    Problem::refusal(Code::StoreUnavailable, format!("cannot read the store: {error}"))
 }

@@ -4,10 +4,10 @@ pub mod inject;
 mod installation;
 pub mod issuer;
 pub mod rotation;
+mod secrets;
 mod server;
 pub mod services;
 mod trust;
-mod vault;
 mod webhook;
 
 use std::{net::SocketAddr, time::Duration};

@@ -15,8 +15,8 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     issuer::{AUDIENCE, CONSOLE},
+    secrets::{Held, SecretStore},
     trust::{Ca, SigningKey, Stage, Trust},
-    vault::{Held, Vault},
 };
 use crate::{config::ListenSettings, transport::remote};
 
@@ -60,8 +60,8 @@ pub struct Rotation {
 impl Rotation {
     /// Runs a rotation to its end, going on with the one in progress if there is one.
     pub async fn run(&self, say: impl Fn(&str)) -> anyhow::Result<()> {
-        let vault = Vault::new(self.client.clone(), &self.namespace);
-        if !self.begin(&vault).await? {
+        let secrets = SecretStore::new(self.client.clone(), &self.namespace);
+        if !self.begin(&secrets).await? {
             say("resuming the rotation in progress");
         }
         let what = match self.subject {
@@ -69,12 +69,12 @@ impl Rotation {
             Subject::Key => "signing key",
         };
         loop {
-            say(&match self.stage(&vault.read().await?.trust) {
+            say(&match self.stage(&secrets.read().await?.trust) {
                 Stage::Added => format!("1/3 add: the new {what} is trusted"),
                 Stage::Switched => format!("2/3 switch: the new {what} signs"),
                 Stage::Settled => format!("3/3 remove: the old {what} is no longer trusted"),
             });
-            let (mut held, sidecars) = self.agreement(&vault).await?;
+            let (mut held, sidecars) = self.agreement(&secrets).await?;
             say(&format!("    confirmed by {sidecars} of {sidecars} sidecars"));
             if self.stage(&held.trust) == Stage::Settled {
                 let fingerprints = held.trust.fingerprints()?;
@@ -87,14 +87,14 @@ impl Rotation {
                 Subject::Key => held.trust.signing_key.advance(),
             }
             // If somebody else wrote first, the next round waits for their version.
-            vault.write(held).await?;
+            secrets.write(held).await?;
         }
     }
 
     /// Takes the first step. False if it had been taken already.
-    async fn begin(&self, vault: &Vault) -> anyhow::Result<bool> {
+    async fn begin(&self, secrets: &SecretStore) -> anyhow::Result<bool> {
         loop {
-            let mut held = vault.read().await?;
+            let mut held = secrets.read().await?;
             if self.stage(&held.trust) != Stage::Settled {
                 return Ok(false);
             }
@@ -102,7 +102,7 @@ impl Rotation {
                 Subject::Key => held.trust.signing_key.add(SigningKey::generate()?),
                 Subject::Root { ca_secret: None, .. } => held.trust.authority.add(Ca::generate()?),
                 Subject::Root { ca_secret: Some(name), trust_domain } => {
-                    let ca = vault.users_ca(name, trust_domain).await?;
+                    let ca = secrets.users_ca(name, trust_domain).await?;
                     ensure!(
                         ca != held.trust.authority.current,
                         "the Secret {name} holds the CA that is in use: put the new one in it, or name another with --ca-secret"
@@ -110,7 +110,7 @@ impl Rotation {
                     held.trust.authority.add(ca);
                 }
             }
-            if vault.write(held).await? {
+            if secrets.write(held).await? {
                 return Ok(true);
             }
         }
@@ -124,13 +124,13 @@ impl Rotation {
     }
 
     /// Waits for a version of the Secret that all sidecars hold, and counts them.
-    async fn agreement(&self, vault: &Vault) -> anyhow::Result<(Held, usize)> {
+    async fn agreement(&self, secrets: &SecretStore) -> anyhow::Result<(Held, usize)> {
         let http = reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(ANSWER);
         let http = http.redirect(reqwest::redirect::Policy::none()).build()?;
         let started = Instant::now();
         let (mut agreed, mut pause) = (None, FIRST_PAUSE);
         loop {
-            let held = vault.read().await?;
+            let held = secrets.read().await?;
             let mut wanted = held.trust.fingerprints()?;
             // A sidecar with signing keys of its own has no say in a root's rotation.
             wanted

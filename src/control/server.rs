@@ -63,10 +63,10 @@ impl Server {
 
     async fn route(&self, request: Request<Body>) -> Result<Response<Bytes>, Problem> {
         let (head, body) = request.into_parts();
-        let payload = timeout(READ_TIME, self.buffers.read(body))
-            .await
-            .map_err(|_| Problem::new(Code::Timeout, "the body took too long: send it at once"))?;
-        let too_large = || Problem::new(Code::TooLarge, format!("send at most {LARGEST_BODY}"));
+        let payload = timeout(READ_TIME, self.buffers.read(body)).await.map_err(|_| {
+            Problem::refusal(Code::Timeout, "the body took too long: send it at once")
+        })?;
+        let too_large = || Problem::refusal(Code::TooLarge, format!("send at most {LARGEST_BODY}"));
         let payload = payload.map_err(|problem| match problem.code {
             Code::TooLarge => too_large(),
             _ => problem,
@@ -74,7 +74,7 @@ impl Server {
         let body = payload.bytes().ok_or_else(too_large)?;
         match (&head.method, head.uri.path()) {
             (&Method::GET, "/readyz") if !self.webhook.installation.is_trusted() => {
-                Err(Problem::new(
+                Err(Problem::refusal(
                     Code::Unavailable,
                     "the API server does not trust the webhook yet: see this pod's log",
                 ))
@@ -82,7 +82,7 @@ impl Server {
             (&Method::GET, "/livez" | "/readyz") => Ok(Response::new("ok\n".into())),
             (&Method::POST, "/inject") => {
                 let answer = self.webhook.review(body).await.map_err(|error| {
-                    Problem::new(Code::BadRequest, format!("send an AdmissionReview: {error}"))
+                    Problem::refusal(Code::BadRequest, format!("send an AdmissionReview: {error}"))
                 })?;
                 let mut response = Response::new(answer.into());
                 let json = HeaderValue::from_static("application/json");

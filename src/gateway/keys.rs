@@ -148,7 +148,7 @@ impl Keys {
     pub async fn fresh(&self) -> Result<Arc<KeySet>, Problem> {
         let unavailable = |why| {
             let detail = format!("no known key signed the token, and {why}: try again");
-            Problem::new(Code::Unavailable, detail).with_retry_after(RETRY)
+            Problem::refusal(Code::Unavailable, detail).with_retry_after(RETRY)
         };
         let _place =
             self.waiting.try_acquire().map_err(|_| unavailable("too many such are waiting"))?;

@@ -1,17 +1,17 @@
-//! `reach gateway`: a sidecar with no agent, whose door is HTTPS and a bearer token in place of
+//! `reach gateway`: a sidecar with no agent, whose server is HTTPS and a bearer token in place of
 //! loopback. It holds nothing of a caller's between two requests, so any replica can serve the next.
 
-mod door;
 mod jwks;
 mod keys;
+mod server;
 mod tls;
 mod token;
 
 use std::time::Duration;
 
 use anyhow::Context;
-use door::Door;
 use keys::{Keys, Source};
+use server::Server;
 use tls::Certificate;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -43,10 +43,10 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     let listener = Listener::bind(own.listen, "gateway.listen")?;
     let sidecar = Sidecar::start(Parts::on_etcd(settings, identity)?, data.handle())?;
     let keys = Keys::follow(source, first, own.jwt.refresh, &sidecar.outbound.metrics)?;
-    let door = Door::new(sidecar.outbound.clone(), certificate, keys, own.jwt);
+    let server = Server::new(sidecar.outbound.clone(), certificate, keys, own.jwt);
     tracing::info!(listen = %listener.address()?, "gateway started");
     let stop = CancellationToken::new();
-    let serving = data.handle().spawn(door.serve(listener, stop.clone()));
+    let serving = data.handle().spawn(server.serve(listener, stop.clone()));
 
     signals.next().await;
     let drain = async {

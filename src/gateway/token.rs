@@ -142,7 +142,7 @@ fn explain(fault: &ErrorKind, settings: &JwtSettings) -> String {
 }
 
 fn invalid(detail: impl Into<String>) -> Problem {
-    Problem::new(Code::TokenInvalid, detail)
+    Problem::refusal(Code::TokenInvalid, detail)
 }
 
 #[cfg(test)]

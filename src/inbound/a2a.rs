@@ -13,7 +13,7 @@ use http::{HeaderValue, Response, header};
 use http_body::{Frame, SizeHint};
 use serde_json::value::RawValue;
 
-use super::{Call, Inbound};
+use super::{Inbound, InboundCall};
 use crate::{
     adapters::a2a::{self, Owner, ThreadFinder},
     protocol::{Code, Delivered, Problem, Protocol, headers},
@@ -27,12 +27,12 @@ const HOLDER: &str = "a2a-holder";
 /// Counted from a task's latest message. As long as a claim, since a task may wait for a person.
 const OWNED_FOR: Duration = Duration::from_secs(24 * 60 * 60);
 
-fn is_a2a(call: &Call) -> bool {
+fn is_a2a(call: &InboundCall) -> bool {
     call.capability().is_some_and(|offered| offered.protocol == Some(Protocol::A2a))
 }
 
 /// Notes whether a call sends a message. Returns its JSON-RPC id, for [`readdress`].
-pub fn read(call: &mut Call) -> Option<Box<RawValue>> {
+pub fn read(call: &mut InboundCall) -> Option<Box<RawValue>> {
     let body = call.payload.bytes().filter(|_| is_a2a(call))?;
     let asked = a2a::Call::read(call.target.path(), body);
     call.a2a_digest = Some(asked.message_id.and_then(|_| a2a::Call::digest(body))?);
@@ -61,31 +61,31 @@ pub async fn readdress(
 
 /// Whether a peer asks which replica owns a task. That is no call to the agent, so it needs no
 /// capability; it passes `policy.allow` alone, and tells only an instance's name.
-pub fn asks_for_owner(call: &Call) -> bool {
+pub fn asks_for_owner(call: &InboundCall) -> bool {
     call.path.as_str() == Owner::PATH
 }
 
 impl Inbound {
-    pub(super) async fn a2a_owner(&self, call: &Call) -> Response<Body> {
-        let owner = self.store.note(&[OWNER, call.target.query().unwrap_or_default()]).await;
+    pub(super) async fn a2a_owner(&self, call: &InboundCall) -> Response<Body> {
+        let owner = self.store.affinity(&[OWNER, call.target.query().unwrap_or_default()]).await;
         let shared = owner.is_ok() && self.store.id().is_some();
         json_response(&Owner { instance: owner.ok().flatten(), shared })
     }
 
     /// Refuses a gateway's subject the tasks and conversations of another. To a stock server, all
     /// of them are one anonymous user.
-    pub(super) async fn keep_to_own_tasks(&self, call: &Call) -> Result<(), Problem> {
+    pub(super) async fn keep_to_own_tasks(&self, call: &InboundCall) -> Result<(), Problem> {
         if !is_a2a(call) || a2a::card::is_grpc_method(call.target.path()) {
             return Ok(());
         }
         let (scope, body) = (call.scope(), call.payload.bytes().map(|bytes| &bytes[..]));
         for key in a2a::references(&call.method, call.target.path(), body)? {
-            if self.store.note(&[HOLDER, &key]).await?.is_some_and(|holder| holder != scope) {
+            if self.store.affinity(&[HOLDER, &key]).await?.is_some_and(|holder| holder != scope) {
                 let detail = format!(
                     "{} has no such task or context of yours: use an id from one of your own answers",
                     self.name
                 );
-                return Err(Problem::new(Code::NotFound, detail));
+                return Err(Problem::refusal(Code::NotFound, detail));
             }
         }
         Ok(())
@@ -93,7 +93,7 @@ impl Inbound {
 
     /// Records this replica as the owner of the task that `response` names, and a gateway's subject
     /// as its holder.
-    pub(super) fn own_task(&self, call: &Call, response: Response<Body>) -> Response<Body> {
+    pub(super) fn own_task(&self, call: &InboundCall, response: Response<Body>) -> Response<Body> {
         let finder = Some((ThreadFinder::new(response.headers()), self.buffers.share()));
         let holder = call.claims.is_some().then(|| (HOLDER, call.scope()));
         let notes = holder.into_iter().chain([(OWNER, self.settings.agent.instance.clone())]);
@@ -156,7 +156,7 @@ impl http_body::Body for Watched {
         this.noting = Some(Box::pin(async move {
             for key in thread.keys() {
                 for (kind, value) in &notes {
-                    if let Err(error) = store.put_note(&[kind, &key], value, OWNED_FOR).await {
+                    if let Err(error) = store.set_affinity(&[kind, &key], value, OWNED_FOR).await {
                         tracing::debug!(%error, "a task's replica and holder were not noted");
                         return frame;
                     }

@@ -9,7 +9,7 @@ use http::{
 use serde::{Serialize, Serializer};
 use tokio::time::Instant;
 
-use super::{Call, Inbound};
+use super::{Inbound, InboundCall};
 use crate::{
     protocol::{AgentName, Code, Problem, headers, vouched},
     telemetry::{Direction, Suspicion, logs},
@@ -119,12 +119,12 @@ impl<'i> Trail<'i> {
         }
     }
 
-    pub fn admitted(&mut self, call: &Call) {
+    pub fn admitted(&mut self, call: &InboundCall) {
         self.subject =
             call.claims.as_ref().and_then(vouched::subject).map(|[_, sub]| sub.to_owned());
     }
 
-    pub fn routed(&mut self, call: &Call) {
+    pub fn routed(&mut self, call: &InboundCall) {
         self.capability = call.capability().map(|capability| capability.name.clone());
     }
 

@@ -1,6 +1,6 @@
 //! Decides whether a verified caller may make its call, and whether it may do so now.
 
-use super::{Call, Inbound};
+use super::{Inbound, InboundCall};
 use crate::{
     policy::{Attempt, Caller},
     protocol::{Problem, headers, vouched::Vouched},
@@ -9,7 +9,7 @@ use crate::{
 impl Inbound {
     /// `policy.allow` and `policy.gateways`. They come before routing, so that a stranger learns
     /// nothing of the agent's paths.
-    pub(super) fn allow(&self, call: &mut Call) -> Result<(), Problem> {
+    pub(super) fn allow(&self, call: &mut InboundCall) -> Result<(), Problem> {
         let access = self.access.get();
         access.admit(&call.caller)?;
         let vouched = call.headers.get(headers::CLAIMS);
@@ -19,7 +19,7 @@ impl Inbound {
     }
 
     /// Required claims and Rego, for the capability that the call turned out to be.
-    pub(super) async fn authorize(&self, call: &Call) -> Result<(), Problem> {
+    pub(super) async fn authorize(&self, call: &InboundCall) -> Result<(), Problem> {
         let attempt = Attempt {
             caller: Caller { name: &call.caller, claims: call.claims.as_ref() },
             capability: call.capability(),
@@ -27,7 +27,7 @@ impl Inbound {
             method: &call.method,
             path: &call.path,
         };
-        self.access.get().authorize(attempt, &call.offer.profile).await
+        self.access.get().authorize(attempt, &call.active.profile).await
     }
 
     /// Why newer policy files are not in use.
@@ -36,7 +36,7 @@ impl Inbound {
     }
 
     /// It comes after authorization, so that a refused caller cannot use up the others' share.
-    pub(super) fn limit(&self, call: &Call) -> Result<(), Problem> {
-        self.rates.admit(call.offer.profile.rate_limit, call.context)
+    pub(super) fn limit(&self, call: &InboundCall) -> Result<(), Problem> {
+        self.rates.admit(call.active.profile.rate_limit, call.context)
     }
 }

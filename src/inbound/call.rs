@@ -5,14 +5,14 @@ use std::{sync::Arc, time::Duration};
 use http::{HeaderMap, Method, uri::PathAndQuery};
 use tokio::time::Instant;
 
-use super::{Offer, mcp::ToolCall};
+use super::{ActiveProfile, mcp::ToolCall};
 use crate::{
     policy::Contract,
     protocol::{AgentName, Capability, ContextId, Intent, MessageId, Problem, RoutePath, vouched},
     transport::{OpenCall, Payload},
 };
 
-pub struct Call {
+pub struct InboundCall {
     /// The TLS peer, which is also who signed.
     pub caller: AgentName,
     /// The claims of a token, if the caller is a configured gateway that vouches for them.
@@ -28,7 +28,7 @@ pub struct Call {
     pub message: MessageId,
     pub timeout: Duration,
     pub deadline: Instant,
-    pub offer: Arc<Offer>,
+    pub active: Arc<ActiveProfile>,
     pub endpoint: Endpoint,
     /// Set if the capability is an MCP tool.
     pub tool: Option<ToolCall>,
@@ -50,17 +50,17 @@ pub enum Endpoint {
     Open,
 }
 
-impl Call {
+impl InboundCall {
     pub fn capability(&self) -> Option<&Capability> {
         match self.endpoint {
-            Endpoint::Capability(index) => self.offer.profile.listed().get(index),
+            Endpoint::Capability(index) => self.active.profile.listed().get(index),
             _ => None,
         }
     }
 
     /// The capability's compiled schemas, if it has any.
     pub fn contract(&self) -> Option<&Arc<Contract>> {
-        self.offer.contracts.get(self.capability()?)
+        self.active.contracts.get(self.capability()?)
     }
 
     /// Whose sessions, message ids and results these are: an agent's, or those of one subject of

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use http::{Method, Response};
 
-use super::{Call, Inbound, audit::Trail, lookup};
+use super::{Inbound, InboundCall, audit::Trail, lookup};
 use crate::{
     protocol::{Code, Problem, claim, excerpt, headers},
     store::GrantState,
@@ -18,7 +18,7 @@ const LEASE_MARGIN: Duration = Duration::from_secs(2);
 impl Inbound {
     pub(super) async fn take_callback(
         self: &Arc<Self>,
-        mut call: Call,
+        mut call: InboundCall,
         body: Body,
         trail: &mut Trail<'_>,
     ) -> Result<Response<Body>, Problem> {
@@ -36,7 +36,7 @@ impl Inbound {
             }
             GrantState::Busy => {
                 let detail = "this callback is being delivered already: try again";
-                return Err(Problem::new(Code::ContextLocked, detail));
+                return Err(Problem::refusal(Code::ContextLocked, detail));
             }
         };
         let verified = self.verify_body(&mut call, body).await;
@@ -62,13 +62,13 @@ impl Inbound {
         delivery.await.unwrap_or_else(|_| Err(self.stopping()))
     }
 
-    fn not_granted(&self, call: &Call) -> Problem {
+    fn not_granted(&self, call: &InboundCall) -> Problem {
         let detail = format!(
             "{} asked {} for no callback to {} with this message id: if another replica did, give its replicas one store.redis",
             self.name,
             call.caller,
             excerpt(call.target.path())
         );
-        Problem::new(Code::Forbidden, detail)
+        Problem::refusal(Code::Forbidden, detail)
     }
 }

@@ -15,10 +15,10 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Call, Inbound, lookup, run::Run};
+use super::{Inbound, InboundCall, lookup, run::Run};
 use crate::{
     protocol::{Code, Delivered, Intent, Problem, SessionId, claim, excerpt, headers, timeout},
-    store::{self, Admission, CallState, Callback, Entry, Ticket, Turn},
+    store::{self, Admission, CallState, Callback, Entry, Reservation, Turn},
     transport::Body,
 };
 
@@ -49,12 +49,12 @@ impl Default for Owned {
 }
 
 enum Verdict {
-    Run(Box<Ticket>),
+    Run(Box<Reservation>),
     Answer(Response<Body>),
 }
 
 impl Inbound {
-    pub(super) fn needs_store(&self, call: &Call) -> bool {
+    pub(super) fn needs_store(&self, call: &InboundCall) -> bool {
         claim::is_claimed(call.intent, &call.message, &call.headers)
             || call.headers.contains_key(headers::SESSION_ID)
             || call.headers.contains_key(headers::CHECK_LOCK)
@@ -64,7 +64,7 @@ impl Inbound {
 
     pub(super) async fn claim_and_deliver(
         self: &Arc<Self>,
-        mut call: Call,
+        mut call: InboundCall,
     ) -> Result<Response<Body>, Problem> {
         let entry = self.entry(&call)?;
         call.headers.remove(headers::CHECK_LOCK);
@@ -92,21 +92,27 @@ impl Inbound {
             "an instance of {} stopped while the call ran: check before you repeat it, and raise its drain.timeout",
             self.name
         );
-        Problem::new(Code::AgentFailed, detail).with_delivered(Delivered::Unknown)
+        Problem::new(Code::AgentFailed, detail)
     }
 
-    async fn own(self: Arc<Self>, call: Call, mut entry: Entry, is_async: bool, mut reply: Reply) {
+    async fn own(
+        self: Arc<Self>,
+        call: InboundCall,
+        mut entry: Entry,
+        is_async: bool,
+        mut reply: Reply,
+    ) {
         if self.is_awaited_plan(&call) {
             // Before delivery, since the agent may execute while it serves the plan.
-            self.store.note_plan(call.context).await;
+            self.store.record_plan(call.context).await;
         }
         let verdict = self.decide(&call, &mut entry, is_async, &mut reply).await;
         if entry.fingerprint.is_some() {
             self.count_claim(&verdict);
         }
         match verdict {
-            Ok(Verdict::Run(ticket)) => {
-                Run::new(self, &call, &entry, *ticket, reply).serve(call, is_async).await;
+            Ok(Verdict::Run(reservation)) => {
+                Run::new(self, &call, &entry, *reservation, reply).serve(call, is_async).await;
             }
             Ok(Verdict::Answer(answer)) => {
                 drop(reply.send(Ok(answer.map(|body| body.holding(call.open)))));
@@ -117,7 +123,7 @@ impl Inbound {
 
     async fn decide(
         &self,
-        call: &Call,
+        call: &InboundCall,
         entry: &mut Entry,
         is_async: bool,
         reply: &mut Reply,
@@ -126,7 +132,7 @@ impl Inbound {
         loop {
             entry.timeout = call.deadline.saturating_duration_since(Instant::now());
             match self.store.admit(entry).await {
-                Ok(Admission::Granted(ticket)) => return Ok(Verdict::Run(ticket)),
+                Ok(Admission::Granted(reservation)) => return Ok(Verdict::Run(reservation)),
                 Ok(Admission::Duplicate(CallState::Running)) => waiting = true,
                 Ok(Admission::Duplicate(state)) => return self.repeat(call, state, is_async),
                 Ok(Admission::Reused) => return Err(reused(call)),
@@ -160,7 +166,7 @@ impl Inbound {
     /// Fails when a duplicate has no more reason to wait.
     async fn pause(
         &self,
-        call: &Call,
+        call: &InboundCall,
         pause: &mut Duration,
         reply: &mut Reply,
     ) -> Result<(), Problem> {
@@ -173,10 +179,15 @@ impl Inbound {
             () = sleep_until(call.deadline) => {}
             () = sleep_until(until) => return Ok(()),
         }
-        Err(timeout::exceeded(call.timeout).with_delivered(Delivered::Unknown))
+        Err(timeout::exceeded(call.timeout, Delivered::Unknown))
     }
 
-    fn repeat(&self, call: &Call, state: CallState, is_async: bool) -> Result<Verdict, Problem> {
+    fn repeat(
+        &self,
+        call: &InboundCall,
+        state: CallState,
+        is_async: bool,
+    ) -> Result<Verdict, Problem> {
         let answer = match state {
             CallState::Running | CallState::Answered(_) if is_async => {
                 lookup::pending(&self.name, &call.message)
@@ -186,7 +197,7 @@ impl Inbound {
         Ok(Verdict::Answer(lookup::replayed(answer)))
     }
 
-    fn entry(&self, call: &Call) -> Result<Entry, Problem> {
+    fn entry(&self, call: &InboundCall) -> Result<Entry, Problem> {
         let capability = call.capability();
         let once = call.intent == Some(Intent::Execute)
             && (self.settings.context.execute_once || capability.is_some_and(|c| c.execute_once));
@@ -211,7 +222,7 @@ impl Inbound {
     }
 
     /// A plan that `context.plan_before_execute` wants remembered.
-    fn is_awaited_plan(&self, call: &Call) -> bool {
+    fn is_awaited_plan(&self, call: &InboundCall) -> bool {
         self.settings.context.plan_before_execute && call.intent == Some(Intent::Plan)
     }
 
@@ -232,17 +243,17 @@ impl Inbound {
         self.metrics.counter("reach_claims_total", help, &[("result", result)]).increment(1);
     }
 
-    fn locked(&self, call: &Call) -> Problem {
+    fn locked(&self, call: &InboundCall) -> Problem {
         let detail = format!(
             "{} is running an exclusive call in context {}: try again when it has ended",
             self.name, call.context
         );
-        Problem::new(Code::ContextLocked, detail).with_retry_after(Duration::from_secs(1))
+        Problem::refusal(Code::ContextLocked, detail).with_retry_after(Duration::from_secs(1))
     }
 }
 
 /// What must be the same in a resend.
-fn fingerprint(call: &Call) -> String {
+fn fingerprint(call: &InboundCall) -> String {
     let hash = headers::text(&call.headers, &headers::BODY_HASH);
     let body = call.a2a_digest.as_deref().or(hash).unwrap_or_default();
     let intent = call.intent.map_or("", Intent::as_str);
@@ -251,11 +262,11 @@ fn fingerprint(call: &Call) -> String {
     store::digest(&[call.method.as_str(), call.target.as_str(), intent, tool, body])
 }
 
-fn callback(call: &Call) -> Result<Option<Callback>, Problem> {
+fn callback(call: &InboundCall) -> Result<Option<Callback>, Problem> {
     let Some(target) = claim::callback_target(&call.headers)? else { return Ok(None) };
     if call.claims.is_some() {
         let detail = "a caller behind a gateway cannot be called back: poll the answer's Location";
-        return Err(Problem::new(Code::BadRequest, detail));
+        return Err(Problem::refusal(Code::BadRequest, detail));
     }
     let text = |name| headers::text(&call.headers, &name).map(str::to_owned);
     Ok(Some(Callback {
@@ -268,19 +279,19 @@ fn callback(call: &Call) -> Result<Option<Callback>, Problem> {
     }))
 }
 
-fn reused(call: &Call) -> Problem {
+fn reused(call: &InboundCall) -> Problem {
     let detail = format!(
         "message id {} was used with another method, target, intent or body: take a new id for a new call",
         excerpt(call.message.as_str())
     );
-    Problem::new(Code::MessageIdReused, detail)
+    Problem::refusal(Code::MessageIdReused, detail)
 }
 
-fn executed_in_context(call: &Call) -> Problem {
+fn executed_in_context(call: &InboundCall) -> Problem {
     let detail = format!(
         "{} was already executed in context {}, and execute_once is set: use a new context",
         excerpt(call.target.path()),
         call.context
     );
-    Problem::new(Code::AlreadyExecuted, detail)
+    Problem::refusal(Code::AlreadyExecuted, detail)
 }

@@ -75,6 +75,6 @@ impl Trust {
             self.peer.name
         );
         // `unavailable` makes the caller try again, on a new connection with its current certificate.
-        Err(Problem::new(Code::Unavailable, detail))
+        Err(Problem::refusal(Code::Unavailable, detail))
     }
 }

@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
 use tokio::time::Instant;
 
-use super::{Call, Inbound, call::Endpoint, mcp::ToolCall, websocket};
+use super::{Inbound, InboundCall, call::Endpoint, mcp::ToolCall, websocket};
 use crate::{
     protocol::{Code, Delivered, Intent, Problem, Profile, TraceId, copied, discovery, headers},
     transport::{Body, Payload, SendError, json_response},
@@ -11,7 +11,7 @@ use crate::{
 
 impl Inbound {
     /// It has no time-out of its own. The call stays open until the answer's body is dropped.
-    pub(super) async fn deliver(&self, mut call: Call) -> Result<Response<Body>, Problem> {
+    pub(super) async fn deliver(&self, mut call: InboundCall) -> Result<Response<Body>, Problem> {
         let mut request = request_for_agent(&mut call);
         if let Some(tool) = call.capability().filter(|_| call.tool == Some(ToolCall::Bare)) {
             return Box::pin(self.call_tool(tool, request)).await;
@@ -33,7 +33,7 @@ impl Inbound {
             websocket::complete(&mut response, frames);
         }
         if matches!(call.endpoint, Endpoint::Health | Endpoint::Discovery) {
-            describe(&mut response, call.endpoint, &call.offer.profile);
+            describe(&mut response, call.endpoint, &call.active.profile);
         }
         Ok(response.map(|body| body.holding(call.open)))
     }
@@ -43,18 +43,21 @@ impl Inbound {
         match error {
             SendError::Lost(error) => Problem::new(
                 Code::AgentFailed,
-                format!("{name} closed the connection without an answer, and the call may have run: {error}; see its log"),
-            )
-            .with_delivered(Delivered::Unknown),
-            error => Problem::new(
+                format!(
+                    "{name} closed the connection without an answer, and the call may have run: {error}; see its log"
+                ),
+            ),
+            error => Problem::refusal(
                 Code::Unavailable,
-                format!("{name} is not answering on its port {port}: {error}; check that the agent is running"),
+                format!(
+                    "{name} is not answering on its port {port}: {error}; check that the agent is running"
+                ),
             ),
         }
     }
 }
 
-fn request_for_agent(call: &mut Call) -> Request<Body> {
+fn request_for_agent(call: &mut InboundCall) -> Request<Body> {
     let mut fields = std::mem::take(&mut call.headers);
     let given = fields.remove(headers::TRACE_ID);
     let trace = TraceId::join(&mut fields, given.as_ref());
@@ -68,7 +71,7 @@ fn request_for_agent(call: &mut Call) -> Request<Body> {
         fields.insert(header::CONTENT_LENGTH, bytes.len().into());
     }
     copied::mark(&mut fields);
-    if call.offer.legacy_headers {
+    if call.active.legacy_headers {
         headers::add_legacy_spellings(&mut fields);
     }
     let mut request = Request::new(call.payload.take());

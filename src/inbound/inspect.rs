@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue, Method, Response, header, response};
 use http_body::Frame;
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 
-use super::{Call, Inbound, mcp::ToolCall};
+use super::{Inbound, InboundCall, mcp::ToolCall};
 use crate::{
     policy::{Contract, Inspection, Inspector},
     protocol::{Code, Delivered, Problem, headers},
@@ -19,7 +19,7 @@ use crate::{
 impl Inbound {
     pub(super) async fn deliver_and_inspect(
         &self,
-        mut call: Call,
+        mut call: InboundCall,
     ) -> Result<Response<Body>, Problem> {
         let inspects = |contract: &&Arc<Contract>| contract.inspects_answers();
         let has_result = |_: &_| call.method != Method::HEAD && call.tool != Some(ToolCall::Rpc);

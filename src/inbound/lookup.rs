@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::{HeaderValue, Method, Response, StatusCode, header};
 use serde_json::json;
 
-use super::{Call, Inbound};
+use super::{Inbound, InboundCall};
 use crate::{
     protocol::{
         AgentName, Code, Delivered, MessageId, Problem, SessionId, claim, excerpt, headers,
@@ -16,7 +16,7 @@ use crate::{
 };
 
 impl Inbound {
-    pub(super) async fn look_up(&self, call: Call) -> Result<Response<Body>, Problem> {
+    pub(super) async fn look_up(&self, call: InboundCall) -> Result<Response<Body>, Problem> {
         let session = headers::parse::<SessionId>(&call.headers, &headers::SESSION_ID)?;
         let (store, scope) = (&self.store, &call.scope());
         let found = match (&call.method, call.path.as_str(), &session) {
@@ -35,7 +35,7 @@ impl Inbound {
             }
             _ => {
                 let detail = "this path is between sidecars: use /v1/sessions or /v1/calls";
-                return Err(Problem::new(Code::BadRequest, detail));
+                return Err(Problem::refusal(Code::BadRequest, detail));
             }
         };
         let found = found.ok_or_else(|| {
@@ -44,7 +44,7 @@ impl Inbound {
                 self.name,
                 excerpt(session.as_ref().map_or("", SessionId::as_str))
             );
-            Problem::new(Code::NotFound, detail)
+            Problem::refusal(Code::NotFound, detail)
         })?;
         Ok(found.map(|body| body.holding(call.open)))
     }
@@ -59,7 +59,7 @@ impl Inbound {
                     self.name,
                     excerpt(message.as_str())
                 );
-                return Err(Problem::new(Code::NotFound, detail));
+                return Err(Problem::refusal(Code::NotFound, detail));
             }
         };
         // The answer to a HEAD states the length of a body that it does not have.

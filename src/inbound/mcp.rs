@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Response};
 
-use super::{Call, Inbound, call::Endpoint};
+use super::{Inbound, InboundCall, call::Endpoint};
 use crate::{
     adapters::mcp::{self, Failure, Message, session},
     protocol::{Capability, Code, Delivered, Problem, Protocol, excerpt, headers},
@@ -23,14 +23,14 @@ pub enum ToolCall {
 impl Inbound {
     /// Narrows a call to the MCP endpoint down to its tool. A tool that is not listed is refused,
     /// since a server might take an unknown spelling for a tool that policy denies.
-    pub(super) fn route_to_tool(&self, call: &mut Call) -> Result<(), Problem> {
+    pub(super) fn route_to_tool(&self, call: &mut InboundCall) -> Result<(), Problem> {
         // A server that is mounted at the path also answers below it.
         let is_below =
             self.mcp_path.as_ref().is_some_and(|path| !path.is_root() && call.path.is_within(path));
         if !is_below && call.capability().is_none_or(|at| at.protocol != Some(Protocol::Mcp)) {
             return Ok(());
         }
-        let (profile, body) = (&call.offer.profile, call.payload.bytes().map(|bytes| &bytes[..]));
+        let (profile, body) = (&call.active.profile, call.payload.bytes().map(|bytes| &bytes[..]));
         let named = headers::text(&call.headers, &headers::CAPABILITY);
         let bare = named.and_then(|name| profile.tool_index(name));
         let (index, how) = match bare
@@ -49,7 +49,7 @@ impl Inbound {
     }
 
     /// Gives the server back its own session id, if the session is this caller's.
-    pub(super) fn enter_mcp_session(&self, call: &mut Call) -> Result<(), Problem> {
+    pub(super) fn enter_mcp_session(&self, call: &mut InboundCall) -> Result<(), Problem> {
         let Some(sealed) = call.headers.get(session::HEADER) else { return Ok(()) };
         match self.seal.open(&call.scope(), sealed) {
             Some(id) => drop(call.headers.insert(session::HEADER, id)),
@@ -58,13 +58,13 @@ impl Inbound {
             None => {
                 let detail =
                     format!("{} has no such MCP session of yours: open a new one", self.name);
-                return Err(Problem::new(Code::NotFound, detail));
+                return Err(Problem::refusal(Code::NotFound, detail));
             }
         }
         Ok(())
     }
 
-    pub(super) fn seal_mcp_session(&self, call: &Call, response: &mut HeaderMap) {
+    pub(super) fn seal_mcp_session(&self, call: &InboundCall, response: &mut HeaderMap) {
         let seal = |id: &http::HeaderValue| self.seal.close(&call.scope(), id.as_bytes());
         if let Some(sealed) = response.get(session::HEADER).and_then(seal) {
             response.insert(session::HEADER, sealed);
@@ -82,7 +82,7 @@ impl Inbound {
         let arguments = body.bytes(usize::MAX).await.unwrap_or_default();
         let arguments = if arguments.is_empty() { b"{}" } else { &arguments[..] };
         let arguments = serde_json::from_slice(arguments).map_err(|error| {
-            Problem::new(
+            Problem::refusal(
                 Code::BadRequest,
                 format!("send a tool's arguments as a JSON object: {error}"),
             )
@@ -103,13 +103,13 @@ impl Inbound {
             self.name,
             excerpt(name)
         );
-        Problem::new(Code::CapabilityNotFound, detail)
+        Problem::refusal(Code::CapabilityNotFound, detail)
     }
 }
 
 /// The arguments of a JSON-RPC tool call, if the profile has a schema of its own for them. The
 /// server's schema is left to the server, which may well coerce what does not fit.
-pub fn arguments_to_check(call: &Call) -> Option<Bytes> {
+pub fn arguments_to_check(call: &InboundCall) -> Option<Bytes> {
     call.capability().filter(|tool| !tool.schema_is_advisory)?;
     Some(mcp::arguments(call.payload.bytes()?))
 }

@@ -6,16 +6,16 @@ mod audit;
 mod authorize;
 mod call;
 mod callback;
+mod capture;
 mod claim;
 mod connection;
 mod deliver;
 mod inspect;
 mod lookup;
 mod mcp;
-mod offer;
+mod profile;
 mod route;
 mod run;
-mod tape;
 mod validate;
 mod verify;
 mod websocket;
@@ -26,10 +26,10 @@ use std::sync::{
 };
 
 use audit::Trail;
-pub use call::Call;
+pub use call::InboundCall;
 use futures_util::FutureExt;
 use http::{HeaderValue, Request, Response};
-pub use offer::Offer;
+pub use profile::ActiveProfile;
 use tokio::{sync::watch, time::timeout_at};
 
 use crate::{
@@ -52,7 +52,7 @@ pub struct Served {
     pub open: Arc<OpenCalls>,
     pub health: watch::Receiver<Health>,
     /// `None` until it is known which paths the agent exposes.
-    pub offer: watch::Receiver<Option<Arc<Offer>>>,
+    pub active: watch::Receiver<Option<Arc<ActiveProfile>>>,
 }
 
 pub struct Inbound {
@@ -100,7 +100,7 @@ impl Inbound {
             mcp_path: settings.agent.mcp_path.as_deref().map(RoutePath::parse).transpose()?,
             seal: Seal::generate()?,
             buffers: Buffers::new(&settings.limits),
-            answers: tape::budget(&settings.limits),
+            answers: capture::budget(&settings.limits),
             owned: claim::Owned::default(),
             closed: false.into(),
             name,
@@ -147,8 +147,8 @@ impl Inbound {
         trail: &mut Trail<'_>,
     ) -> Result<Response<Body>, Problem> {
         let (head, body) = request.into_parts();
-        let (open, offer) = self.admit()?;
-        let mut call = self.verify(peer, head, offer, open)?;
+        let (open, active) = self.admit()?;
+        let mut call = self.verify(peer, head, active, open)?;
         if call.headers.contains_key(headers::RESULT_STATUS) {
             return Box::pin(self.take_callback(call, body, trail)).await;
         }
@@ -186,25 +186,29 @@ impl Inbound {
     }
 
     /// Not `async`, so that the future holds one copy of the call.
-    fn deliver_in_time(&self, call: Call) -> impl Future<Output = Result<Response<Body>, Problem>> {
+    fn deliver_in_time(
+        &self,
+        call: InboundCall,
+    ) -> impl Future<Output = Result<Response<Body>, Problem>> {
         let (deadline, limit) = (call.deadline, call.timeout);
-        let late = move |_| timeout::exceeded(limit).with_delivered(Delivered::Unknown);
+        let late = move |_| timeout::exceeded(limit, Delivered::Unknown);
         timeout_at(deadline, self.deliver_and_inspect(call))
             .map(move |ended| ended.map_err(late)?)
     }
 
-    fn admit(&self) -> Result<(OpenCall, Arc<Offer>), Problem> {
-        let unavailable =
-            |why| Problem::new(Code::Unavailable, format!("an instance of {} {why}", self.name));
-        // Counted first, so that a drain which has closed the door either sees this call or stops it.
+    fn admit(&self) -> Result<(OpenCall, Arc<ActiveProfile>), Problem> {
+        let unavailable = |why| {
+            Problem::refusal(Code::Unavailable, format!("an instance of {} {why}", self.name))
+        };
+        // Counted first, so that a drain which has closed the port either sees this call or stops it.
         let open = self.agent.open.enter()?;
         if self.closed.load(Relaxed) {
             return Err(unavailable("is draining: try again, to reach another"));
         }
-        let offer = self.agent.offer.borrow().clone();
+        let active = self.agent.active.borrow().clone();
         Ok((
             open,
-            offer.ok_or_else(|| {
+            active.ok_or_else(|| {
                 unavailable("has not yet said what it offers: see its sidecar's /readyz")
             })?,
         ))

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use http::Method;
 
-use super::{Call, Inbound, call::Endpoint};
+use super::{Inbound, InboundCall, call::Endpoint};
 use crate::adapters::a2a::card;
 use crate::protocol::{
     self, Capability, Code, Problem, Profile, discovery, excerpt, headers, signature::Signed,
@@ -14,8 +14,8 @@ use crate::protocol::{
 const SHOWN: usize = 10;
 
 impl Inbound {
-    pub(super) fn route(&self, call: &mut Call) -> Result<(), Problem> {
-        let profile = &call.offer.profile;
+    pub(super) fn route(&self, call: &mut InboundCall) -> Result<(), Problem> {
+        let profile = &call.active.profile;
         let reads = matches!(call.method, Method::GET | Method::HEAD);
         let found = profile.capability_index_at(&call.path);
         // A subtree such as `/*` does not swallow the pages that every caller may read.
@@ -35,7 +35,7 @@ impl Inbound {
 
     /// The caller's sidecar named the capability from a registry record that may be out of date.
     /// The agent is told the true one, under a new signature in case it verifies too.
-    fn correct_capability(&self, call: &mut Call) {
+    fn correct_capability(&self, call: &mut InboundCall) {
         let named = call.headers.get(headers::CAPABILITY).map(|name| name.as_bytes());
         if named == call.capability().map(|capability| capability.name.as_bytes()) {
             return;
@@ -48,7 +48,7 @@ impl Inbound {
     }
 
     /// Renews the signature after this sidecar has changed a signed header.
-    pub(super) fn sign_again(&self, call: &mut Call) {
+    pub(super) fn sign_again(&self, call: &mut InboundCall) {
         let signed =
             Signed { method: &call.method, target: call.target.as_str(), headers: &call.headers };
         let signature =
@@ -56,7 +56,7 @@ impl Inbound {
         call.headers.insert(headers::SIGNATURE, signature);
     }
 
-    fn not_offered(&self, profile: &Profile, call: &Call) -> Problem {
+    fn not_offered(&self, profile: &Profile, call: &InboundCall) -> Problem {
         if let Some(intent) = call.intent.filter(|_| call.path.is_root()) {
             let supported = discovery::supported_intents(profile);
             if !supported.contains(&intent) {
@@ -65,7 +65,7 @@ impl Inbound {
                     "{} does not take the intent {intent}; it takes: {supported}",
                     self.name
                 );
-                return Problem::new(Code::IntentNotSupported, detail);
+                return Problem::refusal(Code::IntentNotSupported, detail);
             }
         }
         let paths: Vec<_> =
@@ -75,6 +75,6 @@ impl Inbound {
             self.name,
             excerpt(call.target.path())
         );
-        Problem::new(Code::CapabilityNotFound, detail)
+        Problem::refusal(Code::CapabilityNotFound, detail)
     }
 }

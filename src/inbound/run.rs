@@ -9,14 +9,14 @@ use http::{HeaderMap, HeaderValue, Response, header, response};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::{
-    Call, Inbound,
+    Inbound, InboundCall,
+    capture::{self, Capture, Frames, Shape},
     claim::Reply,
     lookup,
-    tape::{self, Frames, Shape, Tape},
 };
 use crate::{
     protocol::{Delivered, Problem, headers, timeout},
-    store::{Answer, Entry, Message, Outcome, Replay, Ticket, TurnState},
+    store::{Answer, Entry, Message, Outcome, Reservation, Transcript, TurnState},
     transport::{Body, BoxError},
 };
 
@@ -29,7 +29,7 @@ const GATHER: Duration = Duration::from_millis(20);
 
 pub struct Run {
     inbound: Arc<Inbound>,
-    ticket: Ticket,
+    reservation: Reservation,
     /// `None` once the caller has been told to poll.
     reply: Option<Reply>,
     /// The call goes on when its caller leaves, so that a resend finds the answer.
@@ -37,16 +37,16 @@ pub struct Run {
     deadline: Instant,
     /// The session and turn, for the answer's head.
     notes: HeaderMap,
-    replay: Option<Replay>,
+    replay: Option<Transcript>,
     keeps_payloads: bool,
 }
 
 impl Run {
     pub fn new(
         inbound: Arc<Inbound>,
-        call: &Call,
+        call: &InboundCall,
         entry: &Entry,
-        ticket: Ticket,
+        reservation: Reservation,
         reply: Reply,
     ) -> Self {
         let sensitive = call.capability().is_some_and(|capability| capability.sensitive);
@@ -57,28 +57,29 @@ impl Run {
             replay: None,
             keeps_payloads: inbound.settings.replay.payloads && !sensitive,
             reply: Some(reply),
-            ticket,
+            reservation,
             inbound,
         };
         if let Some((id, _)) = &entry.session {
             run.notes.insert(headers::SESSION_ID, id.header());
-            run.notes
-                .extend(run.ticket.turn().map(|turn| (headers::TURN, HeaderValue::from(turn))));
+            run.notes.extend(
+                run.reservation.turn().map(|turn| (headers::TURN, HeaderValue::from(turn))),
+            );
             // A query is payload too.
             let target = if sensitive { call.target.path() } else { call.target.as_str() };
             let request = run.message(&call.headers, call.payload.bytes().map(|body| &body[..]));
-            run.replay = Some(Replay::new(&call.method, target, request));
+            run.replay = Some(Transcript::new(&call.method, target, request));
         }
         run
     }
 
-    pub async fn serve(mut self, mut call: Call, is_async: bool) {
+    pub async fn serve(mut self, mut call: InboundCall, is_async: bool) {
         call.headers.extend(self.notes.clone());
         if is_async || call.headers.contains_key(headers::CALLBACK) {
             // Whoever gets the result later may not be able to decompress it.
             call.headers.remove(header::ACCEPT_ENCODING);
         }
-        let keep_locked = self.ticket.keep_locked();
+        let keep_locked = self.reservation.keep_locked();
         let run = async {
             match self.deliver(call, is_async).await {
                 Ok(response) => self.answer(response).await,
@@ -91,9 +92,13 @@ impl Run {
         }
     }
 
-    async fn deliver(&mut self, call: Call, is_async: bool) -> Result<Response<Body>, Problem> {
+    async fn deliver(
+        &mut self,
+        call: InboundCall,
+        is_async: bool,
+    ) -> Result<Response<Body>, Problem> {
         if Instant::now() >= self.deadline {
-            return Err(timeout::exceeded(call.timeout));
+            return Err(timeout::exceeded(call.timeout, Delivered::No));
         }
         let inbound = self.inbound.clone();
         let pending = is_async.then(|| lookup::pending(&inbound.name, &call.message));
@@ -138,12 +143,12 @@ impl Run {
         head.headers.extend(self.notes.clone());
         // An async call's answer waits for no caller, and the store is its only way out.
         let share = self.reply.is_some().then(|| self.inbound.answers.share());
-        let (shape, mut tape) = (Shape::of(&head.headers), Tape::of(&body, share));
+        let (shape, mut capture) = (Shape::of(&head.headers), Capture::of(&body, share));
         let mut ahead = Frames::new();
         let read = match shape {
-            _ if self.reply.is_none() => self.read_out(&mut tape, &mut body).await,
+            _ if self.reply.is_none() => self.read_out(&mut capture, &mut body).await,
             Shape::Document => {
-                timeout(GATHER, tape.read_ahead(&mut body, &mut ahead)).await.unwrap_or(Ok(()))
+                timeout(GATHER, capture.read_ahead(&mut body, &mut ahead)).await.unwrap_or(Ok(()))
             }
             Shape::Unstated | Shape::Stream => Ok(()),
         };
@@ -151,10 +156,10 @@ impl Run {
             let problem = self.inbound.broke_off(&error);
             return self.fail(problem).await;
         }
-        if self.reply.is_some() && !(tape.ended && tape.is_kept()) {
-            return self.relay(head, body, shape, tape, ahead).await;
+        if self.reply.is_some() && !(capture.ended && capture.is_kept()) {
+            return self.relay(head, body, shape, capture, ahead).await;
         }
-        let (reply, answer) = (self.reply.take(), tape.into_answer(&head));
+        let (reply, answer) = (self.reply.take(), capture.into_answer(&head));
         let outcome = self.answered(&head, answer.clone());
         self.finish(&outcome).await;
         if let Some(answer) = answer {
@@ -164,10 +169,10 @@ impl Run {
 
     /// Reads the answer of an async call. Too large a one is read to its end too, since the agent
     /// may be working as it writes.
-    async fn read_out(&self, tape: &mut Tape, body: &mut Body) -> Result<(), BoxError> {
+    async fn read_out(&self, capture: &mut Capture, body: &mut Body) -> Result<(), BoxError> {
         let read = async {
-            while !tape.ended {
-                tape.next(body).await?;
+            while !capture.ended {
+                capture.next(body).await?;
             }
             Ok(())
         };
@@ -181,44 +186,44 @@ impl Run {
         head: response::Parts,
         mut body: Body,
         shape: Shape,
-        mut tape: Tape,
+        mut capture: Capture,
         ahead: Frames,
     ) {
         let (reply, not_kept) = (self.reply.take(), self.answered(&head, None));
         if shape == Shape::Stream {
-            tape.discard();
-            self.ticket.settle(&not_kept).await;
-            if self.ticket.is_spent() {
+            capture.discard();
+            self.reservation.settle(&not_kept).await;
+            if self.reservation.is_spent() {
                 self.finish(&not_kept).await;
                 return send(reply, Ok(Response::from_parts(head, body)));
             }
         }
-        let (frames, mut relayed) = tape::relay(ahead);
-        if !tape.is_kept() {
-            relayed = relayed.holding(tape.share.take());
+        let (frames, mut relayed) = capture::relay(ahead);
+        if !capture.is_kept() {
+            relayed = relayed.holding(capture.share.take());
         }
         send(reply, Ok(Response::from_parts(head.clone(), relayed)));
         let last = loop {
-            if tape.ended {
+            if capture.ended {
                 break Ok(None);
             }
-            if !tape.is_kept() {
-                tape.discard();
-                self.ticket.settle(&not_kept).await;
+            if !capture.is_kept() {
+                capture.discard();
+                self.reservation.settle(&not_kept).await;
             }
-            let runs_on = self.runs_on && shape == Shape::Document && tape.is_kept();
+            let runs_on = self.runs_on && shape == Shape::Document && capture.is_kept();
             tokio::select! {
-                frame = tape.next(&mut body) => match frame {
-                    Ok(Some(frame)) if !tape.ended => drop(frames.send(Ok(Some(frame))).await),
+                frame = capture.next(&mut body) => match frame {
+                    Ok(Some(frame)) if !capture.ended => drop(frames.send(Ok(Some(frame))).await),
                     last => break last,
                 },
-                () = sleep_until(self.deadline), if tape.is_kept() => tape.discard(),
+                () = sleep_until(self.deadline), if capture.is_kept() => capture.discard(),
                 () = frames.closed(), if !runs_on => break Ok(None),
                 () = self.inbound.owned.interrupt.cancelled() => break Err("stopping".into()),
             }
         };
         let outcome = match last {
-            Ok(_) => self.answered(&head, tape.into_answer(&head)),
+            Ok(_) => self.answered(&head, capture.into_answer(&head)),
             Err(_) => Outcome::Unknown,
         };
         self.finish(&outcome).await;
@@ -232,7 +237,7 @@ impl Run {
     fn answered(&mut self, head: &response::Parts, answer: Option<Answer>) -> Outcome {
         if let Some(replay) = self.replay.take() {
             let said = self.message(&head.headers, answer.as_ref().map(|answer| &answer.body[..]));
-            self.replay = Some(Replay { response: Some(said), ..replay });
+            self.replay = Some(Transcript { response: Some(said), ..replay });
         }
         Outcome::Answered { status: head.status.as_u16(), answer }
     }
@@ -257,7 +262,7 @@ impl Run {
                 turns.increment((state == outcome.turn_state()).into());
             }
         }
-        self.ticket.finish(outcome, self.replay).await;
+        self.reservation.finish(outcome, self.replay).await;
     }
 }
 

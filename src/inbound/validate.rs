@@ -3,13 +3,13 @@
 use http::Method;
 
 use super::{
-    Call, Inbound,
+    Inbound, InboundCall,
     mcp::{self, ToolCall},
 };
 use crate::protocol::{Code, Problem, TaskBody};
 
 impl Inbound {
-    pub(super) async fn validate(&self, call: &Call) -> Result<(), Problem> {
+    pub(super) async fn validate(&self, call: &InboundCall) -> Result<(), Problem> {
         task(call)?;
         let Some(contract) = call.contract() else { return Ok(()) };
         let body = match call.tool {
@@ -25,14 +25,14 @@ impl Inbound {
 }
 
 /// A POST to a self-describing agent's endpoint must be a task of this call's context.
-fn task(call: &Call) -> Result<(), Problem> {
+fn task(call: &InboundCall) -> Result<(), Problem> {
     if call.method != Method::POST
         || !call.capability().is_some_and(|capability| capability.task_spec)
     {
         return Ok(());
     }
     let body = call.payload.bytes().ok_or_else(|| {
-        Problem::new(
+        Problem::refusal(
             Code::TooLarge,
             "a task must fit limits.buffered_body to be checked: send less, or raise that",
         )

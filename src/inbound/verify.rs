@@ -5,10 +5,10 @@ use std::{sync::Arc, time::SystemTime};
 use http::{HeaderMap, HeaderName, request, uri::PathAndQuery};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Call, Inbound, Offer, call::Endpoint};
+use super::{ActiveProfile, Inbound, InboundCall, call::Endpoint};
 use crate::{
     protocol::{
-        self, AgentName, Code, MessageId, Problem, RoutePath, excerpt, headers,
+        self, AgentName, Code, Delivered, MessageId, Problem, RoutePath, excerpt, headers,
         signature::{self, Signed, refusal},
         timeout,
     },
@@ -24,9 +24,9 @@ impl Inbound {
         &self,
         caller: AgentName,
         head: request::Parts,
-        offer: Arc<Offer>,
+        active: Arc<ActiveProfile>,
         open: OpenCall,
-    ) -> Result<Call, Problem> {
+    ) -> Result<InboundCall, Problem> {
         let mut fields = head.headers;
         headers::check_size(&fields, self.settings.limits.headers.as_u64() + OUR_HEADERS)?;
         // First, so that `Connection` cannot take away a header that has been verified.
@@ -39,7 +39,7 @@ impl Inbound {
         names(&fields, &headers::TO, &self.name, "this agent is")?;
 
         let missing = |name| {
-            Problem::new(
+            Problem::refusal(
                 Code::BadRequest,
                 format!("the call has no {name}: send it through a sidecar"),
             )
@@ -47,7 +47,7 @@ impl Inbound {
         let message =
             fields.get(headers::MESSAGE_ID).ok_or_else(|| missing(headers::MESSAGE_ID))?;
         let timeout = timeout::requested(&fields)?.unwrap_or(timeout::DEFAULT);
-        Ok(Call {
+        Ok(InboundCall {
             caller,
             claims: None,
             method: head.method,
@@ -61,7 +61,7 @@ impl Inbound {
             timeout,
             deadline: Instant::now() + timeout,
             headers: fields,
-            offer,
+            active,
             endpoint: Endpoint::Open,
             tool: None,
             a2a_digest: None,
@@ -69,7 +69,11 @@ impl Inbound {
         })
     }
 
-    pub(super) async fn verify_body(&self, call: &mut Call, body: Body) -> Result<(), Problem> {
+    pub(super) async fn verify_body(
+        &self,
+        call: &mut InboundCall,
+        body: Body,
+    ) -> Result<(), Problem> {
         let signed = call.headers.get(headers::BODY_HASH);
         if signed == Some(&signature::STREAM) {
             let endless =
@@ -79,13 +83,13 @@ impl Inbound {
             return Ok(());
         }
         let read = timeout_at(call.deadline, self.buffers.read(body)).await;
-        call.payload = read.map_err(|_| timeout::exceeded(call.timeout))??;
+        call.payload = read.map_err(|_| timeout::exceeded(call.timeout, Delivered::No))??;
         let bytes = call.payload.bytes().ok_or_else(|| {
             let detail = format!(
                 "the body is too large for {} to check: give its sidecar the caller's limits.buffered_body",
                 self.name
             );
-            Problem::new(Code::TooLarge, detail)
+            Problem::refusal(Code::TooLarge, detail)
         })?;
         if signed != Some(&signature::body_hash(bytes)) {
             return Err(refusal(

@@ -9,7 +9,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Affinity, Call, Destination, Outbound, Terms, Upstream, pick::Instance};
+use super::{Affinity, Destination, Outbound, OutboundCall, Terms, Upstream, pick::Instance};
 use crate::{
     adapters::a2a::{self, Owner, card},
     protocol::{AgentName, Code, Delivered, Problem, State, vouched::Vouched},
@@ -46,7 +46,11 @@ impl Default for Owners {
 
 impl Outbound {
     /// Reads a call to an A2A endpoint. Returns whether its answer is a card.
-    pub(super) async fn prepare_a2a(&self, call: &mut Call, members: &Members<Upstream>) -> bool {
+    pub(super) async fn prepare_a2a(
+        &self,
+        call: &mut OutboundCall,
+        members: &Members<Upstream>,
+    ) -> bool {
         let body = call.payload.bytes().map_or(&[][..], |bytes| bytes);
         let asked = a2a::Call::read(call.to.target.path(), body);
         if let Some(id) = asked.message_id.filter(|_| call.message.is_generated()) {
@@ -129,25 +133,25 @@ struct Question<'q> {
 }
 
 impl Question<'_> {
-    fn call(self, members: &Members<Upstream>, from: &Outbound) -> Option<Call> {
+    fn call(self, members: &Members<Upstream>, from: &Outbound) -> Option<OutboundCall> {
         let target = format!("{}?{}", Owner::PATH, self.key).try_into().ok()?;
         let (mut head, ()) = Request::new(()).into_parts();
         if let Some(claims) = self.claims {
             head.extensions.insert(claims.clone());
         }
         let to = Destination::new(members.name.clone(), target);
-        let call = Call::read(head, to, &from.name, &from.limits).ok()?;
-        Some(Call { payload: bytes::Bytes::new().into(), timeout: Some(PATIENCE), ..call })
+        let call = OutboundCall::read(head, to, &from.name, &from.limits).ok()?;
+        Some(OutboundCall { payload: bytes::Bytes::new().into(), timeout: Some(PATIENCE), ..call })
     }
 }
 
 /// An agent may be mounted below a prefix, with its card.
-pub fn is_public_card(call: &Call) -> bool {
+pub fn is_public_card(call: &OutboundCall) -> bool {
     call.method == Method::GET && card::PATHS.iter().any(|path| call.path.as_str().ends_with(path))
 }
 
 /// Asks for the card in a form that can be rewritten.
-pub fn ask_for_plain_card(call: &mut Call) {
+pub fn ask_for_plain_card(call: &mut OutboundCall) {
     call.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     call.headers.remove(header::RANGE);
 }

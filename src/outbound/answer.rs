@@ -2,7 +2,7 @@
 
 use http::{HeaderMap, HeaderValue, Response, header};
 
-use super::{Call, protocols};
+use super::{OutboundCall, protocols};
 use crate::{
     protocol::{Problem, claim, headers},
     transport::Body,
@@ -11,7 +11,7 @@ use crate::{
 /// Far more than any problem document that a sidecar writes.
 const PROBLEM_LIMIT: usize = 256 << 10;
 
-pub fn for_caller(call: &Call, result: Result<Response<Body>, Problem>) -> Response<Body> {
+pub fn for_caller(call: &OutboundCall, result: Result<Response<Body>, Problem>) -> Response<Body> {
     let mut response = result.unwrap_or_else(|problem| {
         let delivered = problem.delivered.max(call.delivered);
         protocols::refusal(call, problem.with_delivered(delivered))

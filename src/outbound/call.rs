@@ -47,7 +47,7 @@ impl Destination {
     }
 }
 
-pub struct Call {
+pub struct OutboundCall {
     pub to: Destination,
     pub origin: Origin,
     pub kind: Kind,
@@ -83,7 +83,7 @@ pub struct Context {
     pub generated: bool,
 }
 
-impl Call {
+impl OutboundCall {
     pub fn read(
         head: request::Parts,
         to: Destination,

@@ -7,7 +7,7 @@ use http::{HeaderValue, Method, Request, header};
 use tokio::{task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{Affinity, Call, Destination, Outbound};
+use super::{Affinity, Destination, Outbound, OutboundCall};
 use crate::{
     protocol::{Code, Problem, claim, headers},
     store::{Answer, CallState, Callback, Due},
@@ -32,14 +32,14 @@ const AT_ONCE: usize = 32;
 
 impl Outbound {
     /// Lets the called agent post this call's result, if the call asks for that.
-    pub(super) async fn grant_callback(&self, call: &Call) -> Result<(), Problem> {
+    pub(super) async fn grant_callback(&self, call: &OutboundCall) -> Result<(), Problem> {
         let Some(target) = claim::callback_target(&call.headers)? else { return Ok(()) };
         if !self.serves && self.directory.agent(&self.name).await?.instances.is_empty() {
             let detail = format!(
                 "{} has no instance to call back: set agent.port, or poll the answer's Location",
                 self.name
             );
-            return Err(Problem::new(Code::BadRequest, detail));
+            return Err(Problem::refusal(Code::BadRequest, detail));
         }
         Ok(self.store.callback_grant(&call.to.agent, call.message.as_str(), target).open().await?)
     }
@@ -96,7 +96,7 @@ impl Outbound {
     }
 
     async fn post(&self, callback: &Callback, answer: Answer) -> Result<http::StatusCode, Problem> {
-        let damaged = |error: http::Error| Problem::new(Code::BadRequest, error.to_string());
+        let damaged = |error: http::Error| Problem::refusal(Code::BadRequest, error.to_string());
         let mut request = Request::builder()
             .method(Method::POST)
             .header(headers::MESSAGE_ID, &callback.message_id)
@@ -108,7 +108,7 @@ impl Outbound {
         let target = callback.target.parse().map_err(http::Error::from).map_err(damaged)?;
         let affinity = callback.instance.clone().map_or(Affinity::Any, Affinity::Prefer);
         let to = Destination { affinity, ..Destination::new(callback.caller.clone(), target) };
-        let mut call = Call::read(head, to, &self.name, &self.limits)?;
+        let mut call = OutboundCall::read(head, to, &self.name, &self.limits)?;
         call.timeout = Some(TIMEOUT);
         call.headers.insert(headers::RESULT_STATUS, HeaderValue::from(answer.status.as_u16()));
         let carried = [

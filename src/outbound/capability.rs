@@ -21,10 +21,10 @@ const SHOWN: usize = 10;
 
 /// In a request's extensions: only this agent is asked for the capability.
 #[derive(Clone)]
-pub struct Provider(pub AgentName);
+pub struct NamedProvider(pub AgentName);
 
 /// An agent, and those of its instances that offer the capability.
-struct Offer<'m> {
+struct Provider<'m> {
     agent: &'m Members<Upstream>,
     instances: Vec<(&'m Instance, &'m Capability)>,
 }
@@ -51,7 +51,10 @@ impl Outbound {
         let destination = |agent: &AgentName, path: &str| {
             let query = request.uri().query().map_or(String::new(), |query| format!("?{query}"));
             let target = format!("{path}{query}").try_into().map_err(|error| {
-                Problem::new(Code::BadRequest, format!("cannot call {}: {error}", excerpt(path)))
+                Problem::refusal(
+                    Code::BadRequest,
+                    format!("cannot call {}: {error}", excerpt(path)),
+                )
             })?;
             Ok(Destination::new(agent.clone(), target))
         };
@@ -61,7 +64,7 @@ impl Outbound {
         let mut scope = Scope::of(&ours, self.name.namespace());
         let named = request.extensions().get();
         let agents = match named {
-            Some(Provider(agent)) => {
+            Some(NamedProvider(agent)) => {
                 let members = self.directory.agent(agent).await?;
                 let profiles = members.instances.iter().flat_map(|each| &each.record.profile);
                 if profiles.flat_map(|profile| &profile.capabilities).next().is_none() {
@@ -74,30 +77,31 @@ impl Outbound {
             None => self.directory.namespace(&scope.namespace).await?,
         };
 
-        let mut offers: Vec<_> =
-            agents.iter().filter_map(|agent| Offer::of(agent, &name, &scope)).collect();
+        let mut providers: Vec<_> =
+            agents.iter().filter_map(|agent| Provider::of(agent, &name, &scope)).collect();
         let equals = self.routing.equals.get(&*name).map(Vec::as_slice).unwrap_or_default();
-        if offers.len() > 1 {
-            let is_listed =
-                |offer: &Offer<'_>| equals.iter().any(|equal| equal.matches(&offer.agent.name));
-            if !offers.iter().any(is_listed) {
-                return Err(ambiguous(&name, &offers));
+        if providers.len() > 1 {
+            let is_listed = |provider: &Provider<'_>| {
+                equals.iter().any(|equal| equal.matches(&provider.agent.name))
+            };
+            if !providers.iter().any(is_listed) {
+                return Err(ambiguous(&name, &providers));
             }
-            offers.retain(is_listed);
+            providers.retain(is_listed);
         }
-        let mut offer = self.choose(&offers, &ours, message);
-        if let Some((chosen, message)) = offer.zip(message)
+        let mut provider = self.choose(&providers, &ours, message);
+        if let Some((chosen, message)) = provider.zip(message)
             && named.is_none()
             && !equals.is_empty()
         {
             let id = String::from_utf8_lossy(message.as_bytes());
             let note = ["provider", &scope.to_string(), &name, &id];
-            let first = self.store.first_note(&note, chosen.agent.name.as_str()).await?;
-            let same = offers.iter().find(|offer| offer.agent.name.as_str() == first);
-            offer = Some(same.ok_or_else(|| gone(&first, &name, &id))?);
+            let first = self.store.bind_affinity(&note, chosen.agent.name.as_str()).await?;
+            let same = providers.iter().find(|provider| provider.agent.name.as_str() == first);
+            provider = Some(same.ok_or_else(|| gone(&first, &name, &id))?);
         }
-        let (offer, capability) = offer
-            .and_then(|offer| Some((offer, offer.best()?.1)))
+        let (provider, capability) = provider
+            .and_then(|provider| Some((provider, provider.best()?.1)))
             .ok_or_else(|| not_found(&name, &scope, &agents))?;
 
         let base = capability.call_path();
@@ -109,26 +113,26 @@ impl Outbound {
                     "capability {} has no paths below it: call {PREFIX}{spelled}",
                     excerpt(&name)
                 );
-                return Err(Problem::new(Code::CapabilityNotFound, detail));
+                return Err(Problem::refusal(Code::CapabilityNotFound, detail));
             }
         };
         // During a rollout, some replicas may lack the capability or have it at another path.
-        let able = offer.instances.iter().filter(|(_, theirs)| theirs.path == capability.path);
+        let able = provider.instances.iter().filter(|(_, theirs)| theirs.path == capability.path);
         let able: Vec<_> = able.map(|(instance, _)| instance.record.instance_id.clone()).collect();
-        let all = able.len() == offer.agent.instances.len();
+        let all = able.len() == provider.agent.instances.len();
         let affinity = if all { Affinity::Any } else { Affinity::Only(able) };
-        Ok(Destination { affinity, ..destination(&offer.agent.name, &path)? })
+        Ok(Destination { affinity, ..destination(&provider.agent.name, &path)? })
     }
 
     /// Picks among equals. Sessions and claims belong to one agent, so for a call that has either,
-    /// every replica of this caller picks the same of these offers, healthy or not.
+    /// every replica of this caller picks the same of these providers, healthy or not.
     fn choose<'o, 'm>(
         &self,
-        offers: &'o [Offer<'m>],
+        providers: &'o [Provider<'m>],
         ours: &HeaderMap,
         message: Option<&HeaderValue>,
-    ) -> Option<&'o Offer<'m>> {
-        if let [only] = offers {
+    ) -> Option<&'o Provider<'m>> {
+        if let [only] = providers {
             return Some(only);
         }
         // A session's first turn has no id yet, so all of a caller's sessions go to one agent.
@@ -136,16 +140,18 @@ impl Outbound {
         let key = pinned.or(ours.get(headers::CONTEXT_ID));
         let key = key
             .map_or_else(|| fastrand::u64(..).to_be_bytes().into(), |key| key.as_bytes().to_vec());
-        offers.iter().max_by_key(|offer| {
-            let health = offer.best().filter(|_| pinned.is_none()).map(|(best, _)| standing(best));
-            let lot =
-                signature::body_hash(&[offer.agent.name.as_str().as_bytes(), b" ", &key].concat());
+        providers.iter().max_by_key(|provider| {
+            let health =
+                provider.best().filter(|_| pinned.is_none()).map(|(best, _)| standing(best));
+            let lot = signature::body_hash(
+                &[provider.agent.name.as_str().as_bytes(), b" ", &key].concat(),
+            );
             (Reverse(health), lot)
         })
     }
 }
 
-impl<'m> Offer<'m> {
+impl<'m> Provider<'m> {
     fn of(agent: &'m Members<Upstream>, name: &str, scope: &Scope) -> Option<Self> {
         let offering = |instance: &'m Instance| {
             let profile = instance.record.profile.as_deref().filter(|p| scope.holds(p))?;
@@ -169,19 +175,20 @@ fn named_in(uri: &Uri) -> (&str, &str, Cow<'_, str>) {
 
 /// Less is better.
 fn standing(instance: &Instance) -> (bool, bool, State) {
-    let doubtful = instance.last_resort || instance.local.is_set_aside(Instant::now());
+    let doubtful = instance.last_resort || instance.local.is_ejected(Instant::now());
     (instance.record.state > State::Degraded, doubtful, instance.record.state)
 }
 
-fn ambiguous(name: &str, offers: &[Offer<'_>]) -> Problem {
-    let agents: Vec<_> = offers.iter().take(SHOWN).map(|offer| offer.agent.name.as_str()).collect();
+fn ambiguous(name: &str, providers: &[Provider<'_>]) -> Problem {
+    let agents: Vec<_> =
+        providers.iter().take(SHOWN).map(|provider| provider.agent.name.as_str()).collect();
     let detail = format!(
         "capability {} is offered by {}: call one by name, narrow the choice with \
          Agent-Reach-Group, or list them in the caller's routing.equals",
         excerpt(name),
         agents.join(", ")
     );
-    Problem::new(Code::AmbiguousCapability, detail)
+    Problem::refusal(Code::AmbiguousCapability, detail)
 }
 
 fn gone(agent: &str, name: &str, message: &str) -> Problem {
@@ -191,7 +198,7 @@ fn gone(agent: &str, name: &str, message: &str) -> Problem {
         excerpt(message),
         excerpt(name)
     );
-    Problem::new(Code::Unavailable, detail)
+    Problem::refusal(Code::Unavailable, detail)
 }
 
 fn not_found(name: &str, scope: &Scope, agents: &[Arc<Members<Upstream>>]) -> Problem {
@@ -204,5 +211,5 @@ fn not_found(name: &str, scope: &Scope, agents: &[Arc<Members<Upstream>>]) -> Pr
          Agent-Reach-Namespace looks in another namespace",
         excerpt(name)
     );
-    Problem::new(Code::CapabilityNotFound, detail)
+    Problem::refusal(Code::CapabilityNotFound, detail)
 }

@@ -57,9 +57,9 @@ impl Outbound {
     ) -> Result<Response<Body>, Problem> {
         if self.hides_catalogue {
             let detail = "this gateway does not list the mesh's agents: set gateway.catalogue";
-            return Err(Problem::new(Code::Forbidden, detail));
+            return Err(Problem::refusal(Code::Forbidden, detail));
         }
-        let bad = |detail| Problem::new(Code::BadRequest, detail);
+        let bad = |detail| Problem::refusal(Code::BadRequest, detail);
         let ours = headers::take_reserved(&mut request.headers().clone())?;
         let (mut scope, mut capability) = (Scope::of(&ours, self.name.namespace()), None);
         let query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
@@ -83,7 +83,7 @@ impl Outbound {
             if agent.instances.is_empty() {
                 let detail =
                     format!("no instance of {name} is registered: GET {PATH} lists the agents");
-                return Err(Problem::new(Code::AgentNotFound, detail));
+                return Err(Problem::refusal(Code::AgentNotFound, detail));
             }
             return Ok(json_response(&entry(&agent, &overall(&agent))));
         }

@@ -14,7 +14,7 @@ use serde_json::{
 
 use super::{
     Outbound,
-    capability::{self, Provider},
+    capability::{self, NamedProvider},
     catalogue,
 };
 use crate::{
@@ -39,7 +39,7 @@ impl Outbound {
         let mut named = None;
         let answer = match self.open(request, &mut reply).await {
             Ok(plain) => {
-                named = plain.extensions().get().map(|Provider(agent)| agent.header());
+                named = plain.extensions().get().map(|NamedProvider(agent)| agent.header());
                 serve(plain).await
             }
             Err(problem) => self.refuse(problem),
@@ -78,7 +78,7 @@ impl Outbound {
         let bytes = payload.bytes().ok_or_else(|| {
             let detail =
                 "an envelope must fit limits.buffered_body: send less, or call the agent's route";
-            Problem::new(Code::TooLarge, detail)
+            Problem::refusal(Code::TooLarge, detail)
         })?;
         let envelope = Envelope::parse(bytes)?;
         *reply = envelope.reply();
@@ -132,7 +132,7 @@ impl Outbound {
         head.method = method;
         head.uri = route.try_into().map_err(|error| bad(format!("to: {error}")))?;
         if let Some(agent) = agent {
-            head.extensions.insert(Provider(agent));
+            head.extensions.insert(NamedProvider(agent));
         }
         Ok(())
     }
@@ -202,5 +202,5 @@ fn describes_the_body(name: &http::HeaderName) -> bool {
 }
 
 fn bad(detail: impl Into<String>) -> Problem {
-    Problem::new(Code::BadRequest, detail)
+    Problem::refusal(Code::BadRequest, detail)
 }

@@ -58,13 +58,13 @@ impl Outbound {
                 excerpt(route),
                 claim::CALLS_ROUTE
             );
-            Problem::new(Code::NotFound, detail)
+            Problem::refusal(Code::NotFound, detail)
         };
         let session = route.strip_prefix(SESSIONS_ROUTE);
         let rest = session.or(route.strip_prefix(claim::CALLS_ROUTE)).unwrap_or_default();
         let (agent, id) = rest.split_once('/').ok_or_else(unknown)?;
         let agent = AgentName::from_route(agent, self.name.namespace())
-            .map_err(|fault| Problem::new(Code::BadRequest, fault))?;
+            .map_err(|fault| Problem::refusal(Code::BadRequest, fault))?;
         let (path, id) = match (&head.method, session, id.strip_suffix("/replay")) {
             (&Method::GET, None, _) => (claim::CALL_PATH, id),
             (&Method::GET, Some(_), Some(id)) => (claim::REPLAY_PATH, id),

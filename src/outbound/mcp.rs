@@ -3,7 +3,7 @@
 
 use http::{HeaderMap, HeaderValue};
 
-use super::{Affinity, Call, Upstream};
+use super::{Affinity, OutboundCall, Upstream};
 use crate::{
     adapters::mcp::{self, Message, session},
     protocol::{Capability, Code, Delivered, Problem, Profile, Protocol, excerpt, headers},
@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Names the tool, so that its effect and time-out apply. The receiver judges the body again.
-pub fn name_tool(call: &mut Call) {
+pub fn name_tool(call: &mut OutboundCall) {
     let body = call.payload.bytes().map(|bytes| &bytes[..]);
     let is_named = call.capability.is_some() && body.is_some_and(mcp::is_bare);
     if !is_named && let Ok(Message::ToolCall(name)) = mcp::judge(&call.headers, body) {
@@ -23,14 +23,14 @@ pub fn name_tool(call: &mut Call) {
 pub fn tool_at<'p>(
     endpoint: &Capability,
     profile: Option<&'p Profile>,
-    call: &Call,
+    call: &OutboundCall,
 ) -> Option<&'p Capability> {
     let profile = profile.filter(|_| endpoint.protocol == Some(Protocol::Mcp))?;
     profile.listed().get(profile.tool_index(call.capability.as_ref()?.to_str().ok()?)?)
 }
 
 /// Holds a call to its session's replica, whose sidecar gets back the id that it gave.
-pub fn enter_session(call: &mut Call, members: &Members<Upstream>) -> Result<(), Problem> {
+pub fn enter_session(call: &mut OutboundCall, members: &Members<Upstream>) -> Result<(), Problem> {
     let Some((owner, id)) = call.headers.get(session::HEADER).and_then(session::unwrap) else {
         return Ok(());
     };
@@ -50,7 +50,7 @@ pub fn mark_session(response: &mut HeaderMap) {
 }
 
 /// To an MCP client, 404 means that it should open a new session.
-pub fn explain(call: &Call, problem: Problem) -> Problem {
+pub fn explain(call: &OutboundCall, problem: Problem) -> Problem {
     match (&call.to.affinity, problem.code, call.delivered) {
         (Affinity::Only(owner), Code::Unavailable, Delivered::No)
             if call.headers.contains_key(session::HEADER) =>
@@ -63,5 +63,5 @@ pub fn explain(call: &Call, problem: Problem) -> Problem {
 
 fn session_over(owner: &str) -> Problem {
     let detail = format!("this MCP session's instance {} is gone: open a new one", excerpt(owner));
-    Problem::new(Code::NotFound, detail)
+    Problem::refusal(Code::NotFound, detail)
 }

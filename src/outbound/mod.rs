@@ -22,7 +22,7 @@ mod websocket;
 
 use std::sync::Arc;
 
-pub use call::{Affinity, Call, Destination};
+pub use call::{Affinity, Destination, OutboundCall};
 use http::{HeaderValue, Request, Response};
 use protocols::Kind;
 use retry::{Attempts, Failure};
@@ -33,7 +33,7 @@ pub use upstream::Upstream;
 use crate::{
     config::{Limits, RoutingSettings, Settings},
     identity::Identity,
-    protocol::{AgentName, Code, Problem, headers, timeout},
+    protocol::{AgentName, Code, Delivered, Problem, headers, timeout},
     registry::{Directory, Members},
     store::Store,
     telemetry::{Direction, Metrics, Mishap, Span, Tracer},
@@ -106,7 +106,7 @@ impl Outbound {
         };
         let span = self.tracer.as_ref().and_then(begin);
         let (head, body) = request.into_parts();
-        let mut call = match Call::read(head, to, &self.name, &self.limits) {
+        let mut call = match OutboundCall::read(head, to, &self.name, &self.limits) {
             Ok(call) => call,
             Err(problem) => return Span::end_with(span, self.refuse(problem)),
         };
@@ -127,12 +127,12 @@ impl Outbound {
         response
     }
 
-    async fn carry(&self, call: &mut Call, body: Body) -> Result<Response<Body>, Problem> {
+    async fn carry(&self, call: &mut OutboundCall, body: Body) -> Result<Response<Body>, Problem> {
         let open = self.open.enter()?;
         let limit = call.timeout.unwrap_or(timeout::DEFAULT);
         let mut members = timeout_at(call.started + limit, self.prepare(call, body))
             .await
-            .map_err(|_| timeout::exceeded(limit))??;
+            .map_err(|_| timeout::exceeded(limit, Delivered::No))??;
         let mut attempts = Attempts::default();
         loop {
             let failure = match self.pick(&members, call, attempts.tried()) {
@@ -144,7 +144,7 @@ impl Outbound {
                     match self.attempt(call, &terms, instance).await {
                         Ok(response) => {
                             if self.plans_first {
-                                Box::pin(self.note_plan(call, &terms)).await;
+                                Box::pin(self.record_plan(call, &terms)).await;
                             }
                             let response = response.map(|body| body.holding(open));
                             return protocols::adapt_answer(call, response).await;
@@ -169,7 +169,7 @@ impl Outbound {
     /// Finds the agent's instances, and only then spends memory on the body.
     async fn prepare(
         &self,
-        call: &mut Call,
+        call: &mut OutboundCall,
         body: Body,
     ) -> Result<Arc<Members<Upstream>>, Problem> {
         let members = self.directory.agent(&call.to.agent).await?;
@@ -178,7 +178,7 @@ impl Outbound {
                 "no instance of {} is registered: check the name and namespace, and that its sidecar is ready",
                 call.to.agent
             );
-            return Err(Problem::new(Code::AgentNotFound, detail));
+            return Err(Problem::refusal(Code::AgentNotFound, detail));
         }
         call.exists = true;
         call.payload = match call.kind {
@@ -195,7 +195,7 @@ impl Outbound {
     }
 
     /// Tells the console why a call went wrong.
-    fn note_mishap(&self, call: &Call, response: &Response<Body>) {
+    fn note_mishap(&self, call: &OutboundCall, response: &Response<Body>) {
         if response.status().as_u16() >= 400 {
             self.metrics.mishap(&Mishap {
                 to: &call.to.agent,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Affinity, Call, Outbound, Upstream};
+use super::{Affinity, Outbound, OutboundCall, Upstream};
 use crate::{
     protocol::{Code, Problem, State},
     registry::{self, Members},
@@ -23,7 +23,7 @@ enum Standing {
     Degraded,
     /// Its record vanished, but etcd may be the one at fault.
     LastResort,
-    SetAside,
+    Ejected,
     /// It still takes stragglers for a few seconds.
     Draining,
     /// It has already failed this call.
@@ -34,7 +34,7 @@ impl Outbound {
     pub(super) fn pick<'m>(
         &self,
         members: &'m Members<Upstream>,
-        call: &Call,
+        call: &OutboundCall,
         tried: &[String],
     ) -> Result<&'m Instance, Problem> {
         let store = call.bound_to.as_ref();
@@ -45,7 +45,7 @@ impl Outbound {
                 "no instance of {} that can take this call is healthy: see `reach agents`",
                 call.to.agent
             );
-            Problem::new(Code::Unavailable, detail)
+            Problem::refusal(Code::Unavailable, detail)
         })
     }
 }
@@ -118,7 +118,7 @@ impl Choice<'_> {
             }
             _ if self.tried.contains(&instance.record.instance_id) => Standing::Tried,
             State::Draining => Standing::Draining,
-            _ if instance.local.is_set_aside(self.now) => Standing::SetAside,
+            _ if instance.local.is_ejected(self.now) => Standing::Ejected,
             _ if instance.last_resort => Standing::LastResort,
             State::Degraded => Standing::Degraded,
             State::Ready => Standing::Ready,
@@ -164,7 +164,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_instance_that_fails_fast_is_set_aside_for_a_while() {
+    async fn an_instance_that_fails_fast_is_ejected_for_a_while() {
         let all = instances([(State::Ready, 100); 2]);
         let _busy = all[1].local.begin();
         (0..3).for_each(|_| all[0].local.failed());

@@ -6,7 +6,7 @@ use http::{
     uri::{Authority, Scheme},
 };
 
-use super::{Call, Outbound, Upstream, a2a, mcp, websocket};
+use super::{Outbound, OutboundCall, Upstream, a2a, mcp, websocket};
 use crate::{
     adapters,
     protocol::{Problem, Protocol, headers},
@@ -51,7 +51,7 @@ impl Outbound {
     /// After the body has been read, and before an instance is picked.
     pub(super) async fn adapt(
         &self,
-        call: &mut Call,
+        call: &mut OutboundCall,
         members: &Members<Upstream>,
     ) -> Result<(), Problem> {
         // Replicas may differ during a roll-out, but hardly in the protocol at a path.
@@ -80,7 +80,7 @@ impl Outbound {
 
 /// Makes a peer's answer what the caller's protocol expects.
 pub async fn adapt_answer(
-    call: &mut Call,
+    call: &mut OutboundCall,
     mut response: Response<Body>,
 ) -> Result<Response<Body>, Problem> {
     mcp::mark_session(response.headers_mut());
@@ -95,7 +95,7 @@ pub async fn adapt_answer(
 }
 
 /// The sidecar's own error, in a form that this caller's library shows.
-pub fn refusal(call: &Call, problem: Problem) -> Response<Body> {
+pub fn refusal(call: &OutboundCall, problem: Problem) -> Response<Body> {
     let problem = mcp::explain(call, problem);
     let is_mcp_client = || {
         call.headers.contains_key(adapters::mcp::VERSION_HEADER)

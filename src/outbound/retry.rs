@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Call, Terms};
+use super::{OutboundCall, Terms};
 use crate::{
     protocol::{Code, Delivered, Effect, Problem, claim, timeout},
     registry::Record,
@@ -39,7 +39,7 @@ impl Failure {
 
     /// Of an attempt at `instance`. A write that may have arrived there is bound to that instance's
     /// store, where alone a resend is sure to meet its claim.
-    pub fn at(instance: &Record, problem: Problem, call: &mut Call, terms: &Terms) -> Self {
+    pub fn at(instance: &Record, problem: Problem, call: &mut OutboundCall, terms: &Terms) -> Self {
         let claimed = claim::is_claimed(terms.intent, &call.message, &call.headers);
         let store = instance.store_id.as_ref().filter(|_| claimed);
         if terms.effect == Effect::Write && problem.delivered != Delivered::No {
@@ -90,7 +90,7 @@ impl Attempts {
         &mut self,
         failure: Failure,
         another: bool,
-        call: &Call,
+        call: &OutboundCall,
     ) -> Result<Instant, Problem> {
         let deadline =
             self.deadline.unwrap_or(call.started + call.timeout.unwrap_or(timeout::DEFAULT));
@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_lost_write_that_will_meet_its_claim_is_resent_once() {
-        let lost = Problem::new(Code::AgentFailed, "").with_delivered(Delivered::Unknown);
+        let lost = Problem::new(Code::AgentFailed, "");
         let (failure, mut attempts) =
             (Failure::lost(lost, Effect::Write, true), Attempts::default());
         assert_eq!(std::iter::from_fn(|| attempts.pause(&failure, true)).count(), 1);
@@ -174,13 +174,13 @@ mod tests {
         let name: AgentName = "demo/bank".parse().unwrap();
         let to = Destination::new(name.clone(), "/pay".parse().unwrap());
         let (head, ()) = http::Request::new(()).into_parts();
-        let mut call = Call::read(head, to, &name, &Limits::default()).unwrap();
+        let mut call = OutboundCall::read(head, to, &name, &Limits::default()).unwrap();
         let profile = r#"{"capabilities": [{"name": "pay", "intents": ["execute"]}]}"#;
         let profile: Profile = serde_json::from_str(profile).unwrap();
         let terms = Terms::agree(&mut call, Some(&profile)).unwrap();
         let first =
             Record { store_id: Some("redis".into()), ..Record::new(&name, "bank-0".to_owned()) };
-        let lost = Problem::new(Code::AgentFailed, "").with_delivered(Delivered::Unknown);
+        let lost = Problem::new(Code::AgentFailed, "");
         assert_eq!(Failure::at(&first, lost, &mut call, &terms).resends, CLAIMED_RESENDS);
         assert_eq!(Terms::agree(&mut call, None).unwrap().intent, Some(Intent::Execute));
     }

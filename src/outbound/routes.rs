@@ -45,12 +45,12 @@ fn no_route<B>(request: &Request<B>) -> Problem {
     if headers::is_grpc(request.headers()) {
         let detail = "this gRPC call names no agent: add the metadata agent-reach-target: <id>[.<namespace>], \
                       or use the authority <id>[.<namespace>].reach";
-        return Problem::new(Code::BadRequest, detail);
+        return Problem::refusal(Code::BadRequest, detail);
     }
     let detail = format!(
         "the sidecar has no route {} {}: call an agent as /agents/<id>[.<namespace>]/<path>",
         request.method(),
         excerpt(request.uri().path())
     );
-    Problem::new(Code::NotFound, detail)
+    Problem::refusal(Code::NotFound, detail)
 }

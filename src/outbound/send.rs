@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::{Call, Failure, Outbound, Terms, answer, pick::Instance};
+use super::{Failure, Outbound, OutboundCall, Terms, answer, pick::Instance};
 use crate::{
     protocol::{
         self, AgentName, Code, Delivered, Problem, headers,
@@ -27,7 +27,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 impl Outbound {
     pub(super) async fn attempt(
         &self,
-        call: &mut Call,
+        call: &mut OutboundCall,
         terms: &Terms,
         instance: &Instance,
     ) -> Result<Response<Body>, Failure> {
@@ -43,7 +43,7 @@ impl Outbound {
                 return Ok(response.map(|body| body.holding(outstanding)));
             }
             Ok(Err(problem)) => problem,
-            Err(_) => protocol::timeout::exceeded(terms.timeout).with_delivered(call.delivered),
+            Err(_) => protocol::timeout::exceeded(terms.timeout, call.delivered),
         };
         if matches!(problem.code, Code::Unavailable | Code::AgentFailed | Code::SignatureInvalid) {
             instance.local.failed();
@@ -54,7 +54,7 @@ impl Outbound {
 
     async fn exchange(
         &self,
-        call: &mut Call,
+        call: &mut OutboundCall,
         terms: &Terms,
         instance: &Instance,
     ) -> Result<Response<Body>, Problem> {
@@ -89,7 +89,7 @@ impl Outbound {
     }
 
     /// Each attempt gets a fresh signature and is told the time that is left.
-    fn sign(&self, call: &mut Call, terms: &Terms) -> Request<Body> {
+    fn sign(&self, call: &mut OutboundCall, terms: &Terms) -> Request<Body> {
         let mut fields = http::HeaderMap::with_capacity(call.headers.len() + 12);
         fields.extend(call.headers.iter().map(|(name, value)| (name.clone(), value.clone())));
         let left = terms.deadline.saturating_duration_since(Instant::now());
@@ -157,10 +157,14 @@ impl Outbound {
             }
             SendError::Lost(error) => Problem::new(
                 Code::AgentFailed,
-                format!("the connection to {who} was lost, and the call may have run: {error}; check before you repeat it"),
-            )
-            .with_delivered(Delivered::Unknown),
-            error => Problem::new(Code::Unavailable, format!("{who}: {error}; check that sidecar with `reach doctor`")),
+                format!(
+                    "the connection to {who} was lost, and the call may have run: {error}; check before you repeat it"
+                ),
+            ),
+            error => Problem::refusal(
+                Code::Unavailable,
+                format!("{who}: {error}; check that sidecar with `reach doctor`"),
+            ),
         }
     }
 }

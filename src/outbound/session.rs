@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use http::Response;
 
-use super::{Affinity, Call, Outbound, Upstream};
+use super::{Affinity, Outbound, OutboundCall, Upstream};
 use crate::{
     protocol::{Delivered, SessionId, State, claim, headers},
     registry::Members,
@@ -23,7 +23,7 @@ const NOTE_LIFE: Duration = Duration::from_secs(45 * 60);
 struct Noted(String);
 
 impl Outbound {
-    pub(super) async fn join_session(&self, call: &mut Call, members: &Members<Upstream>) {
+    pub(super) async fn join_session(&self, call: &mut OutboundCall, members: &Members<Upstream>) {
         let Some(mut id) = session(call) else { return };
         if id.asks_for_new() {
             // From the message id, so that a resend opens the same session.
@@ -35,7 +35,7 @@ impl Outbound {
             return;
         }
         let name = note_name(call, &id);
-        let noted = self.store.renew_note(&name, NOTE_LIFE).await.unwrap_or_default();
+        let noted = self.store.renew_affinity(&name, NOTE_LIFE).await.unwrap_or_default();
         let ready = members
             .instances
             .iter()
@@ -52,7 +52,7 @@ impl Outbound {
     }
 
     /// Tells the caller its session's id, and remembers where the turn went.
-    pub(super) async fn end_turn(&self, call: &Call, response: &mut Response<Body>) {
+    pub(super) async fn end_turn(&self, call: &OutboundCall, response: &mut Response<Body>) {
         let Some(id) = session(call).filter(|id| !id.asks_for_new()) else { return };
         let fields = response.headers_mut();
         fields.entry(headers::SESSION_ID).or_insert(id.header());
@@ -78,15 +78,15 @@ impl Outbound {
             && noted != Some(instance)
         {
             // A failure is logged where it happens, and costs only affinity.
-            let _ = self.store.put_note(&note_name(call, &id), instance, NOTE_LIFE).await;
+            let _ = self.store.set_affinity(&note_name(call, &id), instance, NOTE_LIFE).await;
         }
     }
 }
 
-fn session(call: &Call) -> Option<SessionId> {
+fn session(call: &OutboundCall) -> Option<SessionId> {
     headers::parse(&call.headers, &headers::SESSION_ID).ok()?
 }
 
-fn note_name<'c>(call: &'c Call, id: &'c SessionId) -> [&'c str; 3] {
+fn note_name<'c>(call: &'c OutboundCall, id: &'c SessionId) -> [&'c str; 3] {
     ["session", call.to.agent.as_str(), id.as_str()]
 }

@@ -7,7 +7,7 @@ use http::{HeaderValue, Method, uri::PathAndQuery};
 use tokio::time::Instant;
 
 use super::{
-    call::{Call, Context},
+    call::{Context, OutboundCall},
     mcp,
 };
 use crate::protocol::{
@@ -26,7 +26,7 @@ pub struct Terms {
 }
 
 impl Terms {
-    pub fn agree(call: &mut Call, profile: Option<&Profile>) -> Result<Self, Problem> {
+    pub fn agree(call: &mut OutboundCall, profile: Option<&Profile>) -> Result<Self, Problem> {
         let endpoint =
             profile.filter(|_| call.path.is_root()).and_then(|profile| endpoint(profile, call));
         let target = match endpoint {
@@ -59,7 +59,7 @@ impl Terms {
 }
 
 /// Where a call to `/` goes when it names a capability or an intent and `/` itself is not offered.
-fn endpoint<'p>(profile: &'p Profile, call: &Call) -> Option<&'p Capability> {
+fn endpoint<'p>(profile: &'p Profile, call: &OutboundCall) -> Option<&'p Capability> {
     if profile.capability_at(&call.path).is_some() {
         return None;
     }
@@ -71,7 +71,7 @@ fn endpoint<'p>(profile: &'p Profile, call: &Call) -> Option<&'p Capability> {
 fn with_path(target: &PathAndQuery, path: &str) -> Result<PathAndQuery, Problem> {
     let text = target.query().map_or(path.to_owned(), |query| format!("{path}?{query}"));
     text.try_into().map_err(|error| {
-        Problem::new(
+        Problem::refusal(
             Code::CapabilityNotFound,
             format!("the capability's path {path:?} cannot be called: {error}"),
         )
@@ -79,7 +79,7 @@ fn with_path(target: &PathAndQuery, path: &str) -> Result<PathAndQuery, Problem>
 }
 
 /// A body that the receiver will refuse is left for it to refuse, with its reasons.
-fn take_context_from_body(call: &mut Call) {
+fn take_context_from_body(call: &mut OutboundCall) {
     let body = call.payload.bytes().filter(|_| call.context.generated);
     let Some(text) = body.and_then(|body| TaskBody::parse(body).ok()?.context_id) else { return };
     if let (Ok(id), Ok(header)) = (text.parse(), text.try_into()) {

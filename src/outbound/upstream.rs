@@ -8,10 +8,10 @@ use tokio::time::Instant;
 
 use crate::transport::link::Pool;
 
-/// Failures in a row that set an instance aside. One more, after its return, does so again.
+/// Failures in a row that eject an instance. One more, after its return, does so again.
 const FAILURES: u32 = 3;
 
-const SET_ASIDE_FOR: Duration = Duration::from_secs(5);
+const EJECTED_FOR: Duration = Duration::from_secs(5);
 
 /// An instance that is avoided sends no new figure, so an old one must stop counting.
 const REPORT_HOLDS: Duration = Duration::from_secs(1);
@@ -28,7 +28,7 @@ struct Tally {
     /// The work that the instance last reported beyond ours, and until when that counts.
     others: Option<(u32, Instant)>,
     failures: u32,
-    aside_until: Option<Instant>,
+    ejected_until: Option<Instant>,
 }
 
 /// One call's place in the outstanding work, until its answer has been read.
@@ -46,8 +46,8 @@ impl Upstream {
         tally.outstanding.saturating_add(others)
     }
 
-    pub fn is_set_aside(&self, now: Instant) -> bool {
-        self.tally.lock().aside_until.is_some_and(|until| now < until) || self.links.is_silent()
+    pub fn is_ejected(&self, now: Instant) -> bool {
+        self.tally.lock().ejected_until.is_some_and(|until| now < until) || self.links.is_silent()
     }
 
     /// Notes the load figure that rode back on an answer.
@@ -59,7 +59,7 @@ impl Upstream {
 
     pub fn succeeded(&self) {
         let mut tally = self.tally.lock();
-        (tally.failures, tally.aside_until) = (0, None);
+        (tally.failures, tally.ejected_until) = (0, None);
     }
 
     /// An instance that fails fast has no outstanding work, and would otherwise draw every call.
@@ -67,7 +67,7 @@ impl Upstream {
         let mut tally = self.tally.lock();
         tally.failures = tally.failures.saturating_add(1);
         if tally.failures >= FAILURES {
-            tally.aside_until = Some(Instant::now() + SET_ASIDE_FOR);
+            tally.ejected_until = Some(Instant::now() + EJECTED_FOR);
         }
     }
 

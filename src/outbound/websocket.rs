@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, header};
 use hyper::upgrade::OnUpgrade;
 
-use super::Call;
+use super::OutboundCall;
 use crate::{
     protocol::headers,
     transport::{Body, Payload, Tunnel},
@@ -15,14 +15,14 @@ pub fn is_asked_for(method: &Method, fields: &HeaderMap) -> bool {
 }
 
 /// Says so to the peer, since a link carries no `Upgrade` header, and gives the frames' way there.
-pub fn begin(call: &mut Call) -> Payload {
+pub fn begin(call: &mut OutboundCall) -> Payload {
     call.headers.remove(header::CONTENT_LENGTH);
     call.headers.insert(headers::UPGRADE, headers::WEBSOCKET);
     Payload::Tunnel(Tunnel::default())
 }
 
 /// Switches the caller's connection over, if the agent accepted the handshake.
-pub fn complete(call: &mut Call, mut response: Response<Body>) -> Response<Body> {
+pub fn complete(call: &mut OutboundCall, mut response: Response<Body>) -> Response<Body> {
     let (Some(_), Payload::Tunnel(tunnel), Some(upgrade)) = (
         response.headers_mut().remove(headers::UPGRADE),
         std::mem::replace(&mut call.payload, Payload::Spent),

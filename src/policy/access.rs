@@ -163,7 +163,7 @@ impl Access {
 }
 
 fn forbid(detail: String) -> Problem {
-    Problem::new(Code::Forbidden, detail)
+    Problem::refusal(Code::Forbidden, detail)
 }
 
 #[cfg(test)]

@@ -78,7 +78,7 @@ impl Contract {
                  send one JSON body within limits.buffered_body",
                 self.capability.name
             );
-            return Err(Problem::new(Code::TooLarge, detail));
+            return Err(Problem::refusal(Code::TooLarge, detail));
         };
         if body.is_empty() {
             return self.check(&json!({}), true);
@@ -106,7 +106,7 @@ impl Contract {
             self.capability.name,
             faults.join("; ")
         );
-        Err(Problem::new(Code::SchemaViolation, detail))
+        Err(Problem::refusal(Code::SchemaViolation, detail))
     }
 }
 

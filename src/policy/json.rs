@@ -49,7 +49,7 @@ impl JsonReader {
             judge(reader.parse(&body))
         };
         tokio::task::spawn_blocking(work).await.map_err(|error| {
-            Problem::new(Code::Unavailable, format!("the body could not be checked: {error}"))
+            Problem::refusal(Code::Unavailable, format!("the body could not be checked: {error}"))
         })
     }
 
@@ -61,8 +61,8 @@ impl JsonReader {
         );
         let parsed = seed.deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
         parsed.map_err(|error| match exceeded.get() {
-            true => Problem::new(Code::TooLarge, format!("the body {error}")),
-            false => Problem::new(
+            true => Problem::refusal(Code::TooLarge, format!("the body {error}")),
+            false => Problem::refusal(
                 Code::SchemaViolation,
                 format!("the body is not JSON: {error}: send one JSON value, uncompressed"),
             ),

@@ -2,10 +2,10 @@
 //! what body, and whether the result looks sound. The inbound pipeline applies these in that order.
 
 mod access;
-pub mod amend;
 mod claims;
 mod contract;
 mod json;
+pub mod overlay;
 mod rate;
 mod rego;
 mod results;

@@ -60,7 +60,7 @@ fn take(bucket: &DefaultDirectRateLimiter, scope: &str, key: &str) -> Result<(),
             "too many calls for {scope}: wait for Retry-After, or raise rate_limit.{key} in the \
              called agent's profile"
         );
-        Problem::new(Code::RateLimited, detail)
+        Problem::refusal(Code::RateLimited, detail)
             .with_retry_after(refusal.wait_time_from(bucket.clock().now()))
     })
 }

@@ -70,7 +70,7 @@ pub fn callback_target(fields: &HeaderMap) -> Result<Option<&str>, Problem> {
             "Agent-Reach-Callback is {}: give a path of the calling agent, such as /done, of up to {LONGEST_CALLBACK} characters and never a URL",
             excerpt(&String::from_utf8_lossy(value.as_bytes()))
         );
-        Problem::new(Code::BadRequest, detail)
+        Problem::refusal(Code::BadRequest, detail)
     })
 }
 

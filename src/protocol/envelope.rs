@@ -129,7 +129,7 @@ impl<'e> Envelope<'e> {
              if it is still wanted",
             age.as_millis()
         );
-        Err(Problem::new(Code::MessageExpired, detail))
+        Err(Problem::refusal(Code::MessageExpired, detail))
     }
 
     /// Writes what the envelope says as the headers that say the same, over any that were sent.
@@ -199,7 +199,7 @@ fn even_if_null<'e, D: Deserializer<'e>>(from: D) -> Result<Option<&'e RawValue>
 }
 
 fn bad(detail: String) -> Problem {
-    Problem::new(Code::BadRequest, detail)
+    Problem::refusal(Code::BadRequest, detail)
 }
 
 #[cfg(test)]

@@ -106,7 +106,7 @@ pub fn take_reserved(headers: &mut HeaderMap) -> Result<HeaderMap, Problem> {
         let Some(name) = name.filter(is_canonical) else { continue };
         if taken.insert(&name, value.clone()).is_some_and(|earlier| earlier != value) {
             let detail = format!("header {name} was sent with two different values: send one");
-            return Err(Problem::new(Code::BadRequest, detail));
+            return Err(Problem::refusal(Code::BadRequest, detail));
         }
     }
     remove_where(headers, is_reserved);
@@ -123,9 +123,10 @@ pub fn keep_canonical(headers: &mut HeaderMap) -> Result<(), Problem> {
     let repeated =
         |name: &&HeaderName| is_canonical(name) && headers.get_all(*name).iter().count() > 1;
     match headers.keys().find(repeated) {
-        Some(name) => {
-            Err(Problem::new(Code::BadRequest, format!("header {name} was sent twice: send one")))
-        }
+        Some(name) => Err(Problem::refusal(
+            Code::BadRequest,
+            format!("header {name} was sent twice: send one"),
+        )),
         None => Ok(()),
     }
 }
@@ -244,7 +245,7 @@ pub fn check_size(headers: &HeaderMap, limit: u64) -> Result<(), Problem> {
     let detail = format!(
         "the headers take {size} bytes, over the limit of {limit}: send less, or raise limits.headers"
     );
-    Err(Problem::new(Code::TooLarge, detail)
+    Err(Problem::refusal(Code::TooLarge, detail)
         .with_status(http::StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE))
 }
 

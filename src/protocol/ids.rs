@@ -52,7 +52,7 @@ impl FromStr for Intent {
         known.ok_or_else(|| {
             let detail =
                 format!("unknown intent {}: use one of {}", excerpt(text), Self::list(&Self::ALL));
-            Problem::new(Code::BadRequest, detail)
+            Problem::refusal(Code::BadRequest, detail)
         })
     }
 }
@@ -100,7 +100,7 @@ impl FromStr for ContextId {
                 "context id {} is not a UUIDv4: send one, or leave it out and the sidecar makes one",
                 excerpt(text)
             );
-            Problem::new(Code::BadRequest, detail)
+            Problem::refusal(Code::BadRequest, detail)
         })
     }
 }
@@ -144,7 +144,7 @@ impl MessageId {
     fn refusal(text: &str) -> Problem {
         let detail =
             format!("message id {} must be 1 to 256 printable ASCII characters", excerpt(text));
-        Problem::new(Code::BadRequest, detail)
+        Problem::refusal(Code::BadRequest, detail)
     }
 }
 
@@ -191,7 +191,7 @@ impl FromStr for SessionId {
             "session id {} must be `new`, or 1 to 128 letters, digits and -_.:, with no dot first",
             excerpt(text)
         );
-        Err(Problem::new(Code::BadRequest, detail))
+        Err(Problem::refusal(Code::BadRequest, detail))
     }
 }
 

@@ -20,7 +20,7 @@ impl RoutePath {
                 "." | ".." => {
                     let detail =
                         format!("path {} has a dot segment: send the resolved path", excerpt(path));
-                    return Err(Problem::new(Code::BadRequest, detail));
+                    return Err(Problem::refusal(Code::BadRequest, detail));
                 }
                 name => plain.extend(["/", name]),
             }

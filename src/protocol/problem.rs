@@ -78,10 +78,21 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// A refusal: the agent did not get the call.
+    /// The agent may have got the call. That is the default, since nothing resends such a write.
     pub fn new(code: Code, detail: impl Into<String>) -> Self {
         let status = code.status().as_u16();
-        Self { code, status, detail: detail.into(), delivered: Delivered::No, retry_after: None }
+        Self {
+            code,
+            status,
+            detail: detail.into(),
+            delivered: Delivered::Unknown,
+            retry_after: None,
+        }
+    }
+
+    /// The agent provably did not get the call, so it may be sent again.
+    pub fn refusal(code: Code, detail: impl Into<String>) -> Self {
+        Self::new(code, detail).with_delivered(Delivered::No)
     }
 
     pub fn with_delivered(self, delivered: Delivered) -> Self {

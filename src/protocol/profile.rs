@@ -227,7 +227,7 @@ impl Capability {
             )),
             Intent::list(&self.intents)
         );
-        Err(Problem::new(Code::IntentNotSupported, detail))
+        Err(Problem::refusal(Code::IntentNotSupported, detail))
     }
 
     /// How specifically this capability covers `path`, if at all.

@@ -34,7 +34,7 @@ impl Route {
                 prefix: prefix.to_owned(),
             })
         };
-        Some(build().map_err(|detail: String| Problem::new(Code::BadRequest, detail)))
+        Some(build().map_err(|detail: String| Problem::refusal(Code::BadRequest, detail)))
     }
 }
 

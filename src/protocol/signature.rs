@@ -162,7 +162,7 @@ pub fn body_hash(body: &[u8]) -> HeaderValue {
 }
 
 pub fn refusal(detail: impl Into<String>) -> Problem {
-    Problem::new(Code::SignatureInvalid, detail)
+    Problem::refusal(Code::SignatureInvalid, detail)
 }
 
 #[cfg(test)]

@@ -41,5 +41,5 @@ impl TaskBody {
 }
 
 fn violation(detail: String) -> Problem {
-    Problem::new(Code::SchemaViolation, detail)
+    Problem::refusal(Code::SchemaViolation, detail)
 }

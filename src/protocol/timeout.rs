@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::HeaderMap;
 
-use super::{Code, Problem, excerpt, headers};
+use super::{Code, Delivered, Problem, excerpt, headers};
 
 pub const DEFAULT: Duration = Duration::from_secs(60);
 
@@ -17,7 +17,7 @@ pub fn requested(fields: &HeaderMap) -> Result<Option<Duration>, Problem> {
     let text = String::from_utf8_lossy(value.as_bytes());
     match text.parse().map(Duration::from_millis) {
         Ok(timeout) if !timeout.is_zero() && timeout <= LONGEST => Ok(Some(timeout)),
-        _ => Err(Problem::new(
+        _ => Err(Problem::refusal(
             Code::BadRequest,
             format!(
                 "Agent-Reach-Timeout-Ms is {}: give 1 to {} milliseconds",
@@ -28,10 +28,10 @@ pub fn requested(fields: &HeaderMap) -> Result<Option<Duration>, Problem> {
     }
 }
 
-pub fn exceeded(timeout: Duration) -> Problem {
+pub fn exceeded(timeout: Duration, delivered: Delivered) -> Problem {
     let detail = format!(
         "no answer within {} ms: allow more with Agent-Reach-Timeout-Ms, or mark the capability long_running",
         timeout.as_millis()
     );
-    Problem::new(Code::Timeout, detail)
+    Problem::new(Code::Timeout, detail).with_delivered(delivered)
 }

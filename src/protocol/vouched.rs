@@ -29,7 +29,7 @@ impl Vouched {
         let claims = serde_json::from_slice(header.as_bytes()).ok();
         claims.filter(|claims| subject(claims).is_some()).ok_or_else(|| {
             let detail = "Agent-Reach-Claims must be a JSON object with iss and sub: call through `reach gateway`";
-            Problem::new(Code::BadRequest, detail)
+            Problem::refusal(Code::BadRequest, detail)
         })
     }
 }

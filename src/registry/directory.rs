@@ -105,7 +105,8 @@ impl<S: Default + Send + Sync + 'static> Directory<S> {
 
     /// The namespace's agents that have instances, sorted by name.
     pub async fn namespace(&self, namespace: &str) -> Result<Vec<Arc<Members<S>>>, Problem> {
-        AgentName::check_namespace(namespace).map_err(|why| Problem::new(Code::BadRequest, why))?;
+        AgentName::check_namespace(namespace)
+            .map_err(|why| Problem::refusal(Code::BadRequest, why))?;
         self.read(namespace, |agents| agents.values().cloned().collect()).await
     }
 
@@ -125,7 +126,7 @@ impl<S: Default + Send + Sync + 'static> Directory<S> {
         let seen = watch.seen.borrow();
         seen.agents.as_ref().map(read).ok_or_else(|| {
             let why = seen.away.as_deref().unwrap_or("etcd does not answer; check registry.etcd");
-            Problem::new(Code::Unavailable, format!("cannot look up {scope}: {why}"))
+            Problem::refusal(Code::Unavailable, format!("cannot look up {scope}: {why}"))
         })
     }
 }

@@ -41,7 +41,7 @@ pub async fn serve(sidecar: Arc<Sidecar>, request: Request<Body>) -> Response<Bo
                 ),
             }
         }
-        _ => Problem::new(
+        _ => Problem::refusal(
             Code::NotFound,
             "the admin port serves GET /metrics, /livez, /readyz, /status and /drained",
         )

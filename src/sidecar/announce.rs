@@ -20,21 +20,21 @@ pub fn records(
         store_id: sidecar.store.id(),
         ..Record::new(&settings.agent.name()?, &settings.agent.instance)
     };
-    let (mut health, mut offer) = (agent.health.clone(), agent.offer.clone());
+    let (mut health, mut active) = (agent.health.clone(), agent.active.clone());
     let (identity, draining) = (sidecar.identity.clone(), sidecar.drain.asked.clone());
     let (records, receiver) = watch::channel(None);
     tokio::spawn(async move {
         let mut changes = identity.changes();
         loop {
-            let (now, offered) =
-                (health.borrow_and_update().clone(), offer.borrow_and_update().clone());
+            let (now, current) =
+                (health.borrow_and_update().clone(), active.borrow_and_update().clone());
             let drains = draining.is_cancelled();
             record.state = match &offered {
                 _ if drains => State::Draining,
                 Some(_) => now.state,
                 None => State::Unhealthy,
             };
-            record.profile = offered.map(|offer| offer.profile.clone()).or(record.profile);
+            record.profile = current.map(|active| active.profile.clone()).or(record.profile);
             (record.weight, record.backlog, record.last_pause_ms) =
                 (now.weight, now.backlog, now.last_pause_ms);
             record.reason = now.reason;
@@ -44,7 +44,7 @@ pub fn records(
             }
             tokio::select! {
                 Ok(()) = health.changed() => {}
-                Ok(()) = offer.changed() => {}
+                Ok(()) = active.changed() => {}
                 Ok(()) = changes.changed() => {}
                 () = draining.cancelled(), if !drains => {}
                 () = records.closed() => return,

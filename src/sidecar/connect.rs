@@ -21,7 +21,7 @@ pub fn serve(sidecar: &Arc<Sidecar>, request: Request<Body>) -> Response<Body> {
     {
         let detail = "CONNECT leads only to <id>[.<namespace>].reach, without TLS, which the sidecars \
                       add themselves: use an http:// or ws:// URL";
-        return sidecar.outbound.refuse(Problem::new(Code::BadRequest, detail));
+        return sidecar.outbound.refuse(Problem::refusal(Code::BadRequest, detail));
     }
     sidecar.ports.spawn(tunnel(sidecar.clone(), request));
     Response::new(Body::empty())

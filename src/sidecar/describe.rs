@@ -9,9 +9,9 @@ use serde_json::Value;
 use tokio::{sync::watch, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::offers::Offers;
+use super::profile::ProfileSources;
 use crate::{
-    adapters::Survey,
+    adapters::Discovered,
     config::Settings,
     health::Health,
     protocol::{Capability, State, discovery, is_failure},
@@ -34,14 +34,14 @@ pub struct Description {
     pub capabilities: Option<Vec<Capability>>,
     pub legacy_headers: bool,
     /// Its A2A card and MCP tools.
-    pub survey: Survey,
+    pub discovered: Discovered,
 }
 
 pub async fn follow(
     settings: Arc<Settings>,
     agent: AgentClient,
     mut health: watch::Receiver<Health>,
-    offers: Arc<Offers>,
+    profiles: Arc<ProfileSources>,
 ) {
     let (mut seen, mut _learning) = (0, None);
     let (mut known_so_far, mut rounds) = (Description::default(), 0);
@@ -51,7 +51,7 @@ pub async fn follow(
         let restarted = std::mem::replace(&mut seen, starts) != starts;
         rounds = if restarted { 0 } else { (rounds + 1) % CARD_EVERY };
         let answer = known_so_far.renew(&agent, &settings, rounds == 0).await;
-        let known = offers.update(|sources| {
+        let known = profiles.update(|sources| {
             // What this process of the agent has said stands until it clearly says otherwise.
             if answer.is_ok() || restarted || !matches!(sources.described, Some(Ok(_))) {
                 let needed = sources.file.capabilities.is_none()
@@ -87,10 +87,10 @@ impl Description {
         afresh: bool,
     ) -> Result<Self, String> {
         let document = self.read_document(agent, settings).await;
-        self.survey.renew(agent, settings, afresh).await;
-        if !self.survey.is_conclusive() {
+        self.discovered.renew(agent, settings, afresh).await;
+        if !self.discovered.is_conclusive() {
             document.map_err(|why| format!("GET {}: {why}", discovery::PATH))?;
-            if let Some(doubt) = self.survey.doubt().filter(|_| self.capabilities.is_none()) {
+            if let Some(doubt) = self.discovered.doubt().filter(|_| self.capabilities.is_none()) {
                 return Err(doubt.to_owned());
             }
         }

@@ -1,12 +1,13 @@
-//! The local port: the agent's own door to the mesh.
+//! The local port: the agent's own way into the mesh.
 
 mod doctor;
+mod profile;
 
 use std::sync::Arc;
 
 use http::{HeaderName, Method, Request, Response, StatusCode, Uri, header};
 
-use super::{Sidecar, amend, connect};
+use super::{Sidecar, connect};
 use crate::{
     adapters::grpc,
     protocol::{Code, Problem, excerpt, headers, route::host_of},
@@ -33,8 +34,8 @@ pub async fn serve(sidecar: Arc<Sidecar>, request: Request<Body>) -> Response<Bo
     if is_grpc {
         grpc::translate(&mut response);
     }
-    let offer = sidecar.serving.as_ref().map(|serving| serving.inbound.agent.offer.borrow());
-    if offer.is_some_and(|offer| offer.as_ref().is_some_and(|offer| offer.legacy_headers)) {
+    let active = sidecar.serving.as_ref().map(|serving| serving.inbound.agent.active.borrow());
+    if active.is_some_and(|active| active.as_ref().is_some_and(|active| active.legacy_headers)) {
         headers::add_legacy_spellings(response.headers_mut());
     }
     response
@@ -50,7 +51,7 @@ async fn route(sidecar: &Sidecar, request: Request<Body>) -> Response<Body> {
             drain(sidecar, waits).await
         }
         (&Method::GET, "/v1/doctor") => Box::pin(doctor::serve(sidecar)).await,
-        (&Method::GET | &Method::PUT, "/v1/profile") => amend::serve(sidecar, request)
+        (&Method::GET | &Method::PUT, "/v1/profile") => profile::serve(sidecar, request)
             .await
             .unwrap_or_else(|problem| sidecar.outbound.refuse(problem)),
         _ => sidecar.outbound.serve(request).await,
@@ -67,7 +68,7 @@ enum Addressee {
 /// Whoever can use this port acts as the agent. A web page must not: neither by a name that
 /// resolves to loopback, nor by a request from another site.
 fn guard<B>(request: &Request<B>) -> Result<Addressee, Problem> {
-    let forbidden = |detail: String| Err(Problem::new(Code::Forbidden, detail));
+    let forbidden = |detail: String| Err(Problem::refusal(Code::Forbidden, detail));
     let fields = request.headers();
     let host = host_of(request).unwrap_or("localhost");
     let by_host = headers::reach_host(host).is_some();

@@ -4,7 +4,6 @@
 //! [`Sidecar::start`], so that none of them delays a call.
 
 mod admin;
-mod amend;
 mod announce;
 mod connect;
 mod describe;
@@ -12,7 +11,7 @@ mod drain;
 mod durability;
 mod edges;
 mod local;
-mod offers;
+mod profile;
 mod runtime;
 mod status;
 
@@ -21,7 +20,7 @@ use std::{net::SocketAddr, sync::Arc};
 use drain::Drain;
 pub use drain::Drained;
 use http::{Request, Response};
-use offers::Offers;
+use profile::ProfileSources;
 pub use runtime::{DataRuntime, StopSignals};
 use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -73,7 +72,7 @@ pub struct Sidecar {
 /// The half of a sidecar that takes calls for its agent.
 struct Serving {
     inbound: Arc<Inbound>,
-    offers: Arc<Offers>,
+    profiles: Arc<ProfileSources>,
     registration: Registration,
     stop: CancellationToken,
     port: TaskTracker,
@@ -102,7 +101,7 @@ impl Sidecar {
     pub fn start(parts: Parts, data: &Handle) -> anyhow::Result<Arc<Self>> {
         let Parts { mut settings, identity, registry, store } = parts;
         let name = settings.agent.name()?;
-        // A gateway has no door that opens without a token.
+        // A gateway has no port that serves without a token.
         let local =
             settings.gateway.is_none().then(|| bind(&mut settings.listen.local, "listen.local"));
         let local = local.transpose()?;
@@ -156,14 +155,14 @@ impl Sidecar {
         let client = AgentClient::with_grpc_port(port, grpc_port, &settings.limits);
         let open = OpenCalls::new(settings.limits.open_calls);
         let health = health::start(&settings.agent.health, client.clone(), open.clone());
-        let offers = Offers::start(settings)?;
+        let profiles = ProfileSources::start(settings)?;
         tokio::spawn(describe::follow(
             settings.clone(),
             client.clone(),
             health.clone(),
-            offers.clone(),
+            profiles.clone(),
         ));
-        let served = Served { client, open, health, offer: offers.subscribe() };
+        let served = Served { client, open, health, active: profiles.subscribe() };
         let registration = registry.announce(announce::records(self, &served)?);
         let (identity, store) = (self.identity.clone(), self.store.clone());
         let (metrics, tracer) = (self.metrics.clone(), self.outbound.tracer.clone());
@@ -181,7 +180,7 @@ impl Sidecar {
         if settings.store.names_redis() {
             tokio::spawn(durability::watch(self.store.clone(), self.metrics.clone()));
         }
-        Ok(Serving { inbound, offers, registration, stop, port })
+        Ok(Serving { inbound, profiles, registration, stop, port })
     }
 
     fn serve_port<F>(

@@ -28,7 +28,7 @@ impl Sidecar {
         let blockers = self.blockers();
         let mut problems = self.identity.problems();
         problems.extend(
-            self.serving.as_ref().and_then(|serving| serving.offers.sources().file_problem),
+            self.serving.as_ref().and_then(|serving| serving.profiles.sources().file_problem),
         );
         problems.extend(self.serving.iter().flat_map(|serving| serving.inbound.policy_problems()));
         let time = |time| humantime::format_rfc3339_millis(time).to_string();
@@ -155,8 +155,8 @@ impl Serving {
         let (attempts, failures) = self.registration.counts();
         let blocker = if health.state == State::Unhealthy {
             format!("agent: {}", health.reason)
-        } else if self.inbound.agent.offer.borrow().is_none() {
-            let why = self.offers.sources().described.and_then(Result::err);
+        } else if self.inbound.agent.active.borrow().is_none() {
+            let why = self.profiles.sources().described.and_then(Result::err);
             format!(
                 "profile: {}",
                 why.as_deref().unwrap_or("the agent has not yet said what it offers")

@@ -12,7 +12,7 @@ use super::{
     CallState, Store, StoreError,
     batch::{Batch, Op, Test},
     digest, encode, millis, now_ms,
-    ticket::ANSWER_LIFE,
+    reservation::ANSWER_LIFE,
 };
 use crate::protocol::{AgentName, ContextId};
 

@@ -3,21 +3,21 @@
 //! Every rule is written once, as a [`Batch`] of guarded steps that runs atomically in one round
 //! trip. Redis and memory only run batches, so they cannot disagree about a rule.
 
+mod affinity;
 mod answer;
 mod backlog;
 mod batch;
 mod callbacks;
-mod claims;
 mod edges;
+mod idempotency;
 mod memory;
-mod notes;
 mod observer;
 mod redis;
-mod replay;
+mod reservation;
 mod sessions;
 #[cfg(test)]
 mod tests;
-mod ticket;
+mod transcript;
 
 use std::{sync::Arc, time::Duration};
 
@@ -29,13 +29,13 @@ use tokio::sync::Notify;
 pub use self::{
     answer::Answer,
     callbacks::{Callback, Due, GrantState},
-    claims::{Admission, CallState, Entry},
     edges::Report,
+    idempotency::{Admission, CallState, Entry},
     observer::{Observer, Recorded},
     redis::{Rights, grant, users},
-    replay::{INDEXED_SESSIONS, Message, Replay, ReplayedTurn},
+    reservation::{Outcome, Reservation},
     sessions::{Turn, TurnState},
-    ticket::{Outcome, Ticket},
+    transcript::{INDEXED_SESSIONS, Message, TranscribedTurn, Transcript},
 };
 use self::{
     backlog::Backlog,
@@ -134,7 +134,7 @@ impl From<StoreError> for Problem {
         let detail = format!(
             "this needs the store, which is unavailable ({error}): try again with the same message id"
         );
-        Problem::new(Code::StoreUnavailable, detail).with_retry_after(Duration::from_secs(1))
+        Problem::refusal(Code::StoreUnavailable, detail).with_retry_after(Duration::from_secs(1))
     }
 }
 

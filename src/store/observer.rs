@@ -9,7 +9,7 @@ use super::{
     batch::{Backend, Batch, Op},
     decode, key_prefix,
     redis::Redis,
-    replay::ReplayedTurn,
+    transcript::TranscribedTurn,
 };
 use crate::{
     config::{RedisLogin, StoreSettings},
@@ -97,7 +97,7 @@ impl Observer {
         agent: &AgentName,
         scope: &str,
         id: &SessionId,
-    ) -> Result<Vec<ReplayedTurn>, StoreError> {
+    ) -> Result<Vec<TranscribedTurn>, StoreError> {
         Store::over(self.0.clone(), agent).replay(scope, id).await
     }
 }
@@ -107,7 +107,7 @@ mod tests {
     use super::*;
     use crate::{
         protocol::{ContextId, MessageId},
-        store::{Replay, Turn},
+        store::{Transcript, Turn},
         telemetry::Traffic,
     };
 
@@ -122,12 +122,12 @@ mod tests {
         for id in ["a", "b", "c"] {
             let turn =
                 Turn::begin(&MessageId::generate(), ContextId::generate(), "0", Duration::ZERO);
-            store.keep_replay(
+            store.keep_transcript(
                 &mut batch,
                 "demo/caller",
                 &id.parse().unwrap(),
                 turn,
-                Replay::default(),
+                Transcript::default(),
             );
         }
         store.run(batch).await.unwrap();

@@ -46,7 +46,7 @@ on_both! {
     a_callback_is_sent_by_one_replica_at_a_time,
     a_grant_is_for_one_callee_one_path_and_one_acceptance,
     a_duplicate_that_left_to_poll_hears_that_the_call_was_not_delivered,
-    notes_expire,
+    affinity_entries_expire,
 }
 
 struct Server {
@@ -133,9 +133,9 @@ fn answered(status: u16) -> Outcome {
     Outcome::Answered { status, answer: Some(answer(status)) }
 }
 
-async fn ticket(store: &Store, entry: &Entry) -> Ticket {
+async fn reservation(store: &Store, entry: &Entry) -> Reservation {
     match store.admit(entry).await.unwrap() {
-        Admission::Granted(ticket) => *ticket,
+        Admission::Granted(reservation) => *reservation,
         _ => panic!("{entry:?} was refused"),
     }
 }
@@ -155,7 +155,7 @@ async fn of_many_racing_duplicates_one_runs_and_the_rest_get_its_answer(store: S
     let mut winners = Vec::new();
     for admission in all {
         match admission.unwrap() {
-            Admission::Granted(ticket) => winners.push(ticket),
+            Admission::Granted(reservation) => winners.push(reservation),
             other => assert!(matches!(other, Admission::Duplicate(CallState::Running))),
         }
     }
@@ -165,11 +165,11 @@ async fn of_many_racing_duplicates_one_runs_and_the_rest_get_its_answer(store: S
 }
 
 async fn an_id_belongs_to_one_request_of_one_caller(store: Store) {
-    ticket(&store, &call("m")).await.finish(&answered(200), None).await;
+    reservation(&store, &call("m")).await.finish(&answered(200), None).await;
     let changed = Entry { fingerprint: Some("refund".into()), ..call("m") };
     assert!(matches!(store.admit(&changed).await, Ok(Admission::Reused)));
     assert_eq!(store.call_state("demo/other", &changed.message_id).await.unwrap(), None);
-    ticket(&store, &Entry { scope: "demo/other".into(), ..changed }).await;
+    reservation(&store, &Entry { scope: "demo/other".into(), ..changed }).await;
 }
 
 async fn only_a_refusal_or_non_delivery_frees_a_claim(store: Store) {
@@ -182,14 +182,14 @@ async fn only_a_refusal_or_non_delivery_frees_a_claim(store: Store) {
     ];
     for (number, (outcome, expected)) in cases.into_iter().enumerate() {
         let entry = call(&number.to_string());
-        ticket(&store, &entry).await.finish(&outcome, None).await;
+        reservation(&store, &entry).await.finish(&outcome, None).await;
         assert_eq!(duplicate(&store, &entry).await, expected, "after {outcome:?}");
     }
 }
 
 async fn a_claim_is_never_taken_over_but_may_be_finished_late(store: Store) {
     let entry = Entry { timeout: Duration::ZERO, ..call("m") };
-    let slow = ticket(&store, &entry).await;
+    let slow = reservation(&store, &entry).await;
     until(async || duplicate(&store, &entry).await.unwrap() == CallState::Unknown).await;
     slow.finish(&answered(200), None).await;
     assert_eq!(duplicate(&store, &entry).await, Some(CallState::Answered(answer(200).into())));
@@ -212,34 +212,34 @@ async fn an_unreadable_claim_is_not_run_again(store: Store) {
 
 async fn execute_once_holds_per_caller_context_and_capability(store: Store) {
     let pay = |id| Entry { once: Some("pay".into()), ..call(id) };
-    ticket(&store, &pay("refused")).await.finish(&answered(400), None).await;
-    ticket(&store, &pay("first")).await.finish(&answered(200), None).await;
+    reservation(&store, &pay("refused")).await.finish(&answered(400), None).await;
+    reservation(&store, &pay("first")).await.finish(&answered(200), None).await;
     assert!(matches!(store.admit(&pay("second")).await, Ok(Admission::ExecutedInContext)));
     assert!(matches!(duplicate(&store, &pay("first")).await, Some(CallState::Answered(_))));
-    ticket(&store, &Entry { context: ContextId::generate(), ..pay("second") }).await;
-    ticket(&store, &Entry { scope: "demo/other".into(), ..pay("third") }).await;
-    ticket(&store, &Entry { once: Some("ship".into()), ..pay("fourth") }).await;
+    reservation(&store, &Entry { context: ContextId::generate(), ..pay("second") }).await;
+    reservation(&store, &Entry { scope: "demo/other".into(), ..pay("third") }).await;
+    reservation(&store, &Entry { once: Some("ship".into()), ..pay("fourth") }).await;
 }
 
 async fn a_context_is_locked_until_its_call_ends(store: Store) {
     let edit = |id| Entry { exclusive: true, ..call(id) };
-    let mut stream = ticket(&store, &edit("first")).await;
+    let mut stream = reservation(&store, &edit("first")).await;
     let outcome = Outcome::Answered { status: 200, answer: None };
     stream.settle(&outcome).await;
     assert_eq!(duplicate(&store, &edit("first")).await, Some(CallState::Executed(200)));
     assert!(matches!(store.admit(&edit("second")).await, Ok(Admission::ContextLocked)));
     stream.finish(&outcome, None).await;
-    ticket(&store, &edit("second")).await;
+    reservation(&store, &edit("second")).await;
 }
 
 async fn a_session_counts_past_what_it_keeps(store: Store) {
     for number in 1..=60 {
-        let ticket = ticket(&store, &turn(&format!("m{number}"))).await;
-        assert_eq!(ticket.turn(), Some(number));
+        let reservation = reservation(&store, &turn(&format!("m{number}"))).await;
+        assert_eq!(reservation.turn(), Some(number));
         match number {
-            59 => ticket.finish(&Outcome::Unknown, None).await,
+            59 => reservation.finish(&Outcome::Unknown, None).await,
             60 => {}
-            _ => ticket.finish(&answered(200), Some(Replay::default())).await,
+            _ => reservation.finish(&answered(200), Some(Transcript::default())).await,
         }
     }
     let snapshot = store.snapshot("demo/buyer", &session()).await.unwrap().unwrap();
@@ -253,8 +253,8 @@ async fn a_session_counts_past_what_it_keeps(store: Store) {
 }
 
 async fn a_resend_is_the_same_turn_and_a_hang_up_is_final(store: Store) {
-    ticket(&store, &turn("m")).await.finish(&Outcome::NotDelivered(None), None).await;
-    let resent = ticket(&store, &turn("m")).await;
+    reservation(&store, &turn("m")).await.finish(&Outcome::NotDelivered(None), None).await;
+    let resent = reservation(&store, &turn("m")).await;
     assert_eq!(resent.turn(), Some(1));
     assert!(store.hang_up("demo/buyer", &session()).await.unwrap());
     resent.finish(&answered(200), None).await;
@@ -270,9 +270,10 @@ async fn a_callback_is_sent_by_one_replica_at_a_time(store: Store) {
         context_id: ContextId::generate().to_string(),
         traceparent: None,
     };
-    let ticket = ticket(&store, &Entry { callback: Some(callback.clone()), ..call("m") }).await;
+    let reservation =
+        reservation(&store, &Entry { callback: Some(callback.clone()), ..call("m") }).await;
     assert_eq!(store.due_callbacks(9).await.unwrap(), (true, vec![]));
-    ticket.finish(&answered(404), None).await;
+    reservation.finish(&answered(404), None).await;
     for (attempt, retry_in) in [(1, Some(Duration::ZERO)), (2, None)] {
         let name = store.due_callbacks(9).await.unwrap().1.remove(0);
         let due = store.take_callback(name.clone(), MINUTE).await.unwrap().unwrap();
@@ -302,7 +303,7 @@ async fn a_grant_is_for_one_callee_one_path_and_one_acceptance(store: Store) {
 
 async fn a_duplicate_that_left_to_poll_hears_that_the_call_was_not_delivered(store: Store) {
     for leaves in [true, false] {
-        let (entry, owner) = (call("m"), ticket(&store, &call("m")).await);
+        let (entry, owner) = (call("m"), reservation(&store, &call("m")).await);
         let state = store.follow(&entry.scope, &entry.message_id, leaves).await.unwrap();
         assert_eq!(state, Some(CallState::Running));
         owner.finish(&Outcome::NotDelivered(None), None).await;
@@ -312,18 +313,18 @@ async fn a_duplicate_that_left_to_poll_hears_that_the_call_was_not_delivered(sto
     }
 }
 
-async fn notes_expire(store: Store) {
-    store.put_note(&["a", "bc"], "kept", MINUTE).await.unwrap();
-    store.put_note(&["ab", "c"], "brief", Duration::from_millis(30)).await.unwrap();
-    until(async || store.note(&["ab", "c"]).await.unwrap().is_none()).await;
-    assert_eq!(store.note(&["a", "bc"]).await.unwrap().as_deref(), Some("kept"));
+async fn affinity_entries_expire(store: Store) {
+    store.set_affinity(&["a", "bc"], "kept", MINUTE).await.unwrap();
+    store.set_affinity(&["ab", "c"], "brief", Duration::from_millis(30)).await.unwrap();
+    until(async || store.affinity(&["ab", "c"]).await.unwrap().is_none()).await;
+    assert_eq!(store.affinity(&["a", "bc"]).await.unwrap().as_deref(), Some("kept"));
 }
 
 #[tokio::test]
 async fn an_agents_user_cannot_reach_another_agents_keys() {
     let server = Server::start().await;
     let other = server.store("shop").await.for_agent(&agent("shop-b"));
-    assert!(other.note(&["a"]).await.is_err());
+    assert!(other.affinity(&["a"]).await.is_err());
 }
 
 #[tokio::test(start_paused = true)]
@@ -331,10 +332,10 @@ async fn full_memory_drops_answers_and_refuses_claims_but_forgets_none() {
     let settings =
         StoreSettings { memory_limit: bytesize::ByteSize::kib(64), ..Default::default() };
     let store = Store::start(&settings, &agent("shop"), None).unwrap();
-    store.first_note(&["provider"], "first").await.unwrap();
+    store.bind_affinity(&["provider"], "first").await.unwrap();
     let mut made = 0;
-    while let Ok(Admission::Granted(ticket)) = store.admit(&call(&made.to_string())).await {
-        ticket.finish(&answered(200), None).await;
+    while let Ok(Admission::Granted(reservation)) = store.admit(&call(&made.to_string())).await {
+        reservation.finish(&answered(200), None).await;
         made += 1;
         assert!(made < 1000, "the store has no bound");
     }
@@ -342,25 +343,25 @@ async fn full_memory_drops_answers_and_refuses_claims_but_forgets_none() {
     for id in 0..made {
         assert!(duplicate(&store, &call(&id.to_string())).await.is_some());
     }
-    assert_eq!(store.first_note(&["provider"], "second").await.unwrap(), "first");
+    assert_eq!(store.bind_affinity(&["provider"], "second").await.unwrap(), "first");
     tokio::time::advance(24 * 60 * MINUTE).await;
-    ticket(&store, &call("0")).await;
+    reservation(&store, &call("0")).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn answers_last_an_hour_sessions_half_of_one_and_locks_as_long_as_their_owner() {
     let store = Store::shared_memory(&agent("shop"));
     let entry = Entry { fingerprint: Some("order".into()), ..turn("m") };
-    ticket(&store, &entry).await.finish(&answered(200), None).await;
+    reservation(&store, &entry).await.finish(&answered(200), None).await;
     let edit = |id| Entry { exclusive: true, ..call(id) };
-    let owner = ticket(&store, &edit("long")).await;
+    let owner = reservation(&store, &edit("long")).await;
     let _ = tokio::time::timeout(31 * MINUTE, owner.keep_locked()).await;
     assert!(matches!(store.admit(&edit("next")).await, Ok(Admission::ContextLocked)));
     assert_eq!(store.snapshot("demo/buyer", &session()).await.unwrap(), None);
     assert!(matches!(duplicate(&store, &entry).await, Some(CallState::Answered(_))));
     tokio::time::advance(30 * MINUTE).await;
     assert_eq!(duplicate(&store, &entry).await, Some(CallState::Executed(200)));
-    ticket(&store, &edit("next")).await;
+    reservation(&store, &edit("next")).await;
 }
 
 fn any_step() -> impl Strategy<Value = (String, Op)> {

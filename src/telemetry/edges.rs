@@ -209,7 +209,7 @@ mod tests {
     use super::*;
 
     fn note(traffic: &mut Traffic, to: &str, exists: bool, status: u16, code: Option<Code>) {
-        let problem = code.map(|code| Problem::new(code, "語".repeat(LONGEST_TEXT)));
+        let problem = code.map(|code| Problem::refusal(code, "語".repeat(LONGEST_TEXT)));
         let (to, problem) = (&to.parse().unwrap(), problem.as_ref());
         let (path, instance, trace_id) = ("/", None, "");
         traffic.note_mishap(&Mishap { to, exists, status, problem, path, instance, trace_id });

@@ -197,7 +197,7 @@ fn path_for(target: &Target, intent: Option<Intent>) -> Result<String, Failure> 
             let taken = if taken.is_empty() { "none".to_owned() } else { Intent::list(&taken) };
             let detail =
                 format!("{} does not take the intent {intent}; it takes: {taken}", target.base());
-            return Err(Problem::new(Code::IntentNotSupported, detail).into());
+            return Err(Problem::refusal(Code::IntentNotSupported, detail).into());
         }
     };
     Ok(match target.path.strip_prefix('/') {

@@ -14,7 +14,7 @@ const AT_ONCE: usize = 16;
 
 /// Turns stay JSON, so that `--json` passes on the fields of a newer sidecar.
 #[derive(Serialize)]
-pub struct Replay {
+pub struct Transcript {
     /// The called agent.
     pub agent: String,
     pub session_id: String,
@@ -43,11 +43,11 @@ pub async fn from_sidecar(
     sidecar: &Local,
     id: &SessionId,
     agent: Option<&str>,
-) -> Result<Replay, Failure> {
+) -> Result<Transcript, Failure> {
     let ask = async |agent: String| {
         let path = format!("/v1/sessions/{}/{}/replay", route_name(&agent)?, id.as_str());
         let Turns { turns } = sidecar.client.json(&path).await?;
-        Ok::<_, Failure>(Replay { agent, session_id: id.as_str().to_owned(), turns })
+        Ok::<_, Failure>(Transcript { agent, session_id: id.as_str().to_owned(), turns })
     };
     if let Some(agent) = agent {
         return ask(agent.to_owned()).await;
@@ -81,7 +81,7 @@ pub async fn from_console(
     id: &SessionId,
     agent: Option<&str>,
     caller: Option<&str>,
-) -> Result<Replay, Failure> {
+) -> Result<Transcript, Failure> {
     let remedy = "start `reach console`, or forward its port, and give its URL to --console";
     let client = Client::new(console, None, remedy)?;
     let login = token.map(|token| format!("Bearer {}", token.trim()).try_into()).transpose();
@@ -104,7 +104,7 @@ pub async fn from_console(
     let Session { agent, scope } = only(sessions, id, label, remedy)?;
     let answer = ask("/api/replay", &[("agent", agent.as_str()), ("scope", &scope)]).await?;
     let Turns { turns } = client.read_json(answer).await?;
-    Ok(Replay { agent: agent.into(), session_id: id.as_str().to_owned(), turns })
+    Ok(Transcript { agent: agent.into(), session_id: id.as_str().to_owned(), turns })
 }
 
 /// Callers may choose their ids, so one id can name several sessions.

@@ -52,7 +52,7 @@ impl OpenCalls {
                 "{} calls are open already: try later, or raise limits.open_calls",
                 self.limit
             );
-            return Err(Problem::new(Code::Unavailable, detail));
+            return Err(Problem::refusal(Code::Unavailable, detail));
         }
         Ok(call)
     }

@@ -118,7 +118,7 @@ impl Buffers {
         let (mut buffer, mut trailers) = (Vec::new(), None);
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|error| {
-                Problem::new(
+                Problem::refusal(
                     Code::BadRequest,
                     format!("the request's body could not be read: {error}"),
                 )
@@ -164,7 +164,7 @@ impl Buffers {
             "the request's body is over {} bytes: send less, or raise limits.streamed_body",
             self.largest_stream
         );
-        Problem::new(Code::TooLarge, detail)
+        Problem::refusal(Code::TooLarge, detail)
     }
 
     /// Resolves once a caller has kept its copy for a while and others are waiting for the room.

@@ -24,17 +24,20 @@ pub fn references(
     let body = body.ok_or_else(|| {
         let detail = "an A2A request from a gateway is read whole: send a body within \
                       limits.buffered_body, and large files by URL";
-        Problem::new(Code::TooLarge, detail)
+        Problem::refusal(Code::TooLarge, detail)
     })?;
     let request = Object::parse(if body.is_empty() { b"{}" } else { body }).map_err(|error| {
-        Problem::new(Code::BadRequest, format!("send an A2A request as one JSON object: {error}"))
+        Problem::refusal(
+            Code::BadRequest,
+            format!("send an A2A request as one JSON object: {error}"),
+        )
     })?;
     let path = percent_decode_str(path).decode_utf8_lossy();
     if request.text(&["method"]).is_some_and(|name| LISTINGS.contains(&name.as_str()))
         || (method != Method::POST && path.trim_end_matches('/').ends_with("/tasks"))
     {
         let detail = "a list of tasks would show other subjects' too: ask for a task by its id";
-        return Err(Problem::new(Code::Forbidden, detail));
+        return Err(Problem::refusal(Code::Forbidden, detail));
     }
     let params: Object<'_> = request.get("params").unwrap_or_default();
     let messages = [&request, &params]
@@ -50,7 +53,7 @@ pub fn references(
     }
     if tasks.len() > MOST {
         let detail = format!("the request names over {MOST} tasks: refer to fewer");
-        return Err(Problem::new(Code::TooLarge, detail));
+        return Err(Problem::refusal(Code::TooLarge, detail));
     }
     let tasks = tasks.into_iter().map(|id| Thread { task: Some(id), context: None });
     let contexts = contexts.into_iter().map(|id| Thread { task: None, context: Some(id) });

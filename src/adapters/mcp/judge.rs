@@ -25,13 +25,13 @@ pub fn judge(fields: &HeaderMap, body: Option<&[u8]>) -> Result<Message, Problem
     let Some(body) = body else {
         let detail = "an MCP request is read whole before it is allowed, and this one is streamed: \
                       send a body within limits.buffered_body, with no upgrade";
-        return Err(Problem::new(Code::TooLarge, detail));
+        return Err(Problem::refusal(Code::TooLarge, detail));
     };
     if body.is_empty() {
         return Ok(Message::Other);
     }
     let message = check_encoding(fields).and_then(|()| read(fields, body));
-    message.map_err(|why| Problem::new(Code::BadRequest, format!("bad MCP request: {why}")))
+    message.map_err(|why| Problem::refusal(Code::BadRequest, format!("bad MCP request: {why}")))
 }
 
 fn check_encoding(fields: &HeaderMap) -> Result<(), String> {

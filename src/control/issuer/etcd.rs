@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     config::{EtcdLogin, RegistrySettings},
-    control::{services::Services, trust::Seed, vault::Vault},
+    control::{secrets::SecretStore, services::Services, trust::Seed},
     identity::{Authority, grant::StoreGrant},
     protocol::AgentName,
     registry::{self, PREFIX},
@@ -33,7 +33,7 @@ pub struct EtcdAccounts {
 impl EtcdAccounts {
     pub async fn start(
         args: &IssuerArgs,
-        vault: &Vault,
+        secrets: &SecretStore,
         services: &Services,
         seed: &Seed,
         console: &AgentName,
@@ -41,7 +41,7 @@ impl EtcdAccounts {
         let Some(first) = args.etcd.first() else { return Ok(None) };
         let bundled = args.etcd_secret.is_none() && first.starts_with("https://");
         let login = match &args.etcd_secret {
-            Some(name) => external_login(vault, name).await?,
+            Some(name) => external_login(secrets, name).await?,
             None if bundled => EtcdLogin {
                 roots: Some(services.roots.clone()),
                 certificate: Some(services.client_certificate(ROOT)?),
@@ -88,8 +88,8 @@ impl EtcdAccounts {
     }
 }
 
-async fn external_login(vault: &Vault, name: &str) -> anyhow::Result<EtcdLogin> {
-    let entries = vault.entries(name).await?;
+async fn external_login(secrets: &SecretStore, name: &str) -> anyhow::Result<EtcdLogin> {
+    let entries = secrets.entries(name).await?;
     let pair = |one: &str, other: &str| match (entries.get(one), entries.get(other)) {
         (Some(one), Some(other)) => Ok(Some((one.clone(), other.clone()))),
         (None, None) => Ok(None),

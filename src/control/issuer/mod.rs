@@ -28,9 +28,9 @@ use tokio_util::sync::CancellationToken;
 
 use self::{etcd::EtcdAccounts, redis::RedisAccounts};
 use super::{
+    secrets::SecretStore,
     services::Services,
     trust::{Ca, Seed, Trust},
-    vault::Vault,
 };
 use crate::{
     identity::grant::{CHANGES_PATH, Grant, GrantRequest, HOLD, IDENTITY_PATH, Standing},
@@ -52,7 +52,7 @@ pub const CONSOLE: &str = "agent-reach-console";
 pub struct Issuer {
     console: AgentName,
     client: kube::Client,
-    vault: Vault,
+    secrets: SecretStore,
     trust_domain: String,
     lifetime: Duration,
     seed: Seed,
@@ -74,12 +74,12 @@ impl Issuer {
         services: &Services,
         stop: CancellationToken,
     ) -> anyhow::Result<Arc<Self>> {
-        let vault = Vault::new(client.clone(), namespace);
+        let secrets = SecretStore::new(client.clone(), namespace);
         let ca = async || match &args.ca_secret {
-            Some(name) => vault.users_ca(name, &args.trust_domain).await,
+            Some(name) => secrets.users_ca(name, &args.trust_domain).await,
             None => Ca::generate(),
         };
-        let trust = vault.open(ca).await?.trust;
+        let trust = secrets.open(ca).await?.trust;
         if args.ca_secret.is_some() && ca().await.ok().as_ref() != Some(trust.authority.newest()) {
             tracing::warn!(
                 "--ca-secret does not hold the CA in use: `reach rotate root` moves to it"
@@ -87,11 +87,11 @@ impl Issuer {
         }
         let console = AgentName::new(namespace, CONSOLE).map_err(anyhow::Error::msg)?;
         let issuer = Arc::new(Self {
-            etcd: EtcdAccounts::start(&args, &vault, services, &trust.seed, &console).await?,
-            redis: RedisAccounts::start(&args, &vault, services, &trust.seed, &console).await?,
+            etcd: EtcdAccounts::start(&args, &secrets, services, &trust.seed, &console).await?,
+            redis: RedisAccounts::start(&args, &secrets, services, &trust.seed, &console).await?,
             console,
             client,
-            vault,
+            secrets,
             trust_domain: args.trust_domain,
             lifetime: args.certificate_lifetime,
             seed: trust.seed,
@@ -107,7 +107,7 @@ impl Issuer {
         let answer = match (request.method(), request.uri().path()) {
             (&Method::POST, IDENTITY_PATH) => self.identity(&request).await,
             (&Method::POST, CHANGES_PATH) => self.changes(&request).await,
-            _ => Err(Problem::new(
+            _ => Err(Problem::refusal(
                 Code::NotFound,
                 format!("the issuer serves POST {IDENTITY_PATH} and POST {CHANGES_PATH}"),
             )),
@@ -122,13 +122,13 @@ impl Issuer {
         let token = token::bearer(request.headers())?;
         let GrantRequest { public_key } = json(request)?;
         let key = SubjectPublicKeyInfo::from_pem(&public_key).map_err(|_| {
-            Problem::new(Code::BadRequest, "public_key must be PEM text with BEGIN PUBLIC KEY")
+            Problem::refusal(Code::BadRequest, "public_key must be PEM text with BEGIN PUBLIC KEY")
         })?;
         let ask = async {
             let _turn = self.api_calls.acquire().await;
             let agent = token::review(&self.client, token).await?;
             // Never a cached copy: a rotation counts on each new grant having its latest step.
-            Ok::<_, Problem>((agent, self.vault.read().await.map_err(unavailable)?.trust))
+            Ok::<_, Problem>((agent, self.secrets.read().await.map_err(unavailable)?.trust))
         };
         let asked = timeout(API_TIME, ask).await.context("the API server is too slow");
         let (agent, trust) = asked.map_err(unavailable)??;
@@ -201,7 +201,7 @@ impl Issuer {
         let mut failing = false;
         loop {
             sleep(POLL).await;
-            let read = timeout(API_TIME, self.vault.read()).await;
+            let read = timeout(API_TIME, self.secrets.read()).await;
             let read = read.context("the API server is too slow").flatten();
             match &read {
                 Ok(held) => self.saw(held.trust.revision),
@@ -233,7 +233,7 @@ impl Issuer {
 fn json<T: DeserializeOwned>(request: &Request<Bytes>) -> Result<T, Problem> {
     serde_json::from_slice(request.body()).map_err(|error| {
         let error = crate::protocol::excerpt(&error.to_string());
-        Problem::new(
+        Problem::refusal(
             Code::BadRequest,
             format!("the body is not the JSON that this route takes: {error}"),
         )
@@ -241,5 +241,5 @@ fn json<T: DeserializeOwned>(request: &Request<Bytes>) -> Result<T, Problem> {
 }
 
 fn unavailable(error: anyhow::Error) -> Problem {
-    Problem::new(Code::Unavailable, format!("{error:#}"))
+    Problem::refusal(Code::Unavailable, format!("{error:#}"))
 }

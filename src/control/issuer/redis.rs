@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     config::{RedisLogin, SentinelSettings, StoreSettings},
-    control::{services::Services, trust::Seed, vault::Vault},
+    control::{secrets::SecretStore, services::Services, trust::Seed},
     identity::grant::StoreGrant,
     protocol::AgentName,
     store::{self, Rights},
@@ -28,7 +28,7 @@ pub struct RedisAccounts {
 impl RedisAccounts {
     pub async fn start(
         args: &IssuerArgs,
-        vault: &Vault,
+        secrets: &SecretStore,
         services: &Services,
         seed: &Seed,
         console: &AgentName,
@@ -41,7 +41,7 @@ impl RedisAccounts {
             "a Redis URL holds a login, which every pod would be given: move it to --redis-secret"
         );
         let login = match &args.redis_secret {
-            Some(name) => external_login(vault, name).await?,
+            Some(name) => external_login(secrets, name).await?,
             None if first.starts_with("rediss://") => RedisLogin {
                 user: DEFAULT_USER.to_owned(),
                 password: services.redis_password.clone(),
@@ -74,8 +74,8 @@ impl RedisAccounts {
     }
 }
 
-async fn external_login(vault: &Vault, name: &str) -> anyhow::Result<RedisLogin> {
-    let mut entries = vault.entries(name).await?;
+async fn external_login(secrets: &SecretStore, name: &str) -> anyhow::Result<RedisLogin> {
+    let mut entries = secrets.entries(name).await?;
     let password = entries.remove("password");
     Ok(RedisLogin {
         user: entries.remove("username").unwrap_or_else(|| DEFAULT_USER.to_owned()),

@@ -33,7 +33,10 @@ pub async fn review(client: &kube::Client, token: &str) -> Result<AgentName, Pro
     let review = TokenReview { spec, ..TokenReview::default() };
     let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await;
     let answer = answer.map_err(|error| {
-        Problem::new(Code::Unavailable, format!("the API server did not review the token: {error}"))
+        Problem::refusal(
+            Code::Unavailable,
+            format!("the API server did not review the token: {error}"),
+        )
     })?;
     agent(answer.status.unwrap_or_default())
 }
@@ -51,13 +54,16 @@ fn agent(status: TokenReviewStatus) -> Result<AgentName, Problem> {
     let (namespace, id) =
         account.ok_or_else(|| refusal(&format!("{} is no ServiceAccount", excerpt(&user))))?;
     AgentName::new(namespace, id).map_err(|fault| {
-        Problem::new(Code::Forbidden, format!("the ServiceAccount cannot name an agent: {fault}"))
+        Problem::refusal(
+            Code::Forbidden,
+            format!("the ServiceAccount cannot name an agent: {fault}"),
+        )
     })
 }
 
 fn refusal(fault: &str) -> Problem {
     let remedy = "send a projected ServiceAccount token with the audience";
-    Problem::new(Code::TokenInvalid, format!("{fault}: {remedy} {AUDIENCE}"))
+    Problem::refusal(Code::TokenInvalid, format!("{fault}: {remedy} {AUDIENCE}"))
 }
 
 #[cfg(test)]

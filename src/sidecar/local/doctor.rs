@@ -22,7 +22,7 @@ pub async fn serve(sidecar: &Sidecar) -> Response<Body> {
     };
     match doctor::examine(patient, itself(sidecar)).await {
         Ok(report) => json_response(&report),
-        Err(error) => Problem::new(Code::Unavailable, format!("{error:#}")).into_response(),
+        Err(error) => Problem::refusal(Code::Unavailable, format!("{error:#}")).into_response(),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Keeping a lane's view of the primary current, at no cost while it is idle and without making a
+//! Keeping a multiplexer's view of the primary current, at no cost while it is idle and without making a
 //! busy one stop for the Sentinels.
 
 use std::{sync::Arc, time::Duration};
@@ -11,7 +11,7 @@ use super::{
     sentinel::{Sentinels, Topology},
 };
 
-/// How often a busy lane asks again. Sentinels themselves ping once a second.
+/// How often a busy multiplexer asks again. Sentinels themselves ping once a second.
 const REFRESH: Duration = Duration::from_secs(1);
 
 /// How old a view may be before a batch waits for a new one.

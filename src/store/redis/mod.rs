@@ -3,8 +3,8 @@
 mod acl;
 mod advice;
 mod dial;
-mod lane;
 mod locator;
+mod multiplexer;
 mod script;
 mod sentinel;
 
@@ -19,7 +19,7 @@ use tokio::{
 pub use self::acl::{Rights, grant, users};
 use self::{
     dial::Dialer,
-    lane::{Job, Lane},
+    multiplexer::{Job, Multiplexer},
 };
 use super::{
     StoreError,
@@ -32,26 +32,29 @@ const QUEUE: usize = 10_000;
 
 pub struct Redis {
     dialer: Arc<Dialer>,
-    /// The plain lane and the durable one, each started by its first batch.
-    lanes: [OnceLock<mpsc::Sender<Job>>; 2],
+    /// The plain multiplexer and the durable one, each started by its first batch.
+    multiplexers: [OnceLock<mpsc::Sender<Job>>; 2],
 }
 
 impl Redis {
     pub fn new(settings: &StoreSettings, login: Option<RedisLogin>) -> anyhow::Result<Self> {
-        Ok(Self { dialer: Arc::new(Dialer::new(settings, login)?), lanes: Default::default() })
+        Ok(Self {
+            dialer: Arc::new(Dialer::new(settings, login)?),
+            multiplexers: Default::default(),
+        })
     }
 }
 
 impl Backend for Redis {
     fn run(&self, batch: Arc<Batch>) -> BoxFuture<'_, Result<Replies, StoreError>> {
         Box::pin(async move {
-            let lane = self.lanes[usize::from(batch.durable)].get_or_init(|| {
+            let multiplexer = self.multiplexers[usize::from(batch.durable)].get_or_init(|| {
                 let (sender, jobs) = mpsc::channel(QUEUE);
-                tokio::spawn(Lane::new(self.dialer.clone(), batch.durable).serve(jobs));
+                tokio::spawn(Multiplexer::new(self.dialer.clone(), batch.durable).serve(jobs));
                 sender
             });
             let (reply, replied) = oneshot::channel();
-            let queued = lane.try_send(Job { batch, reply, queued: Instant::now() });
+            let queued = multiplexer.try_send(Job { batch, reply, queued: Instant::now() });
             queued.map_err(|_| StoreError::unsent("too many calls are waiting for Redis"))?;
             replied.await.map_err(|_| StoreError::in_doubt("the sidecar is stopping"))?
         })

@@ -1,10 +1,10 @@
-//! What the agent offers at one moment. A call keeps the offer that it began under.
+//! What the agent offers at one moment. A call keeps the profile that it began under.
 
 use std::sync::Arc;
 
 use crate::{policy::Contracts, protocol::Profile};
 
-pub struct Offer {
+pub struct ActiveProfile {
     pub profile: Arc<Profile>,
     pub contracts: Contracts,
     /// The agent declared version 1.2, and reads the `X-` spelling of headers.

@@ -1,4 +1,4 @@
-//! Combines the profile file and what the agent says of itself into the one current offer.
+//! Combines the profile file and what the agent says of itself into the active profile.
 
 use std::sync::{Arc, OnceLock};
 
@@ -8,15 +8,15 @@ use tokio::sync::watch;
 use super::describe::Description;
 use crate::{
     config::{self, Settings},
-    inbound::Offer,
-    policy::{Contracts, amend},
+    inbound::ActiveProfile,
+    policy::{Contracts, overlay},
     protocol::{AgentName, Profile},
 };
 
-pub struct Offers {
+pub struct ProfileSources {
     name: AgentName,
     sources: Mutex<Sources>,
-    current: watch::Sender<Option<Arc<Offer>>>,
+    current: watch::Sender<Option<Arc<ActiveProfile>>>,
     file_watch: OnceLock<config::Watch>,
 }
 
@@ -27,42 +27,42 @@ pub struct Sources {
     /// Why a newer profile file is not in use.
     pub file_problem: Option<String>,
     /// What the agent has added with `PUT /v1/profile`.
-    pub amendment: Profile,
+    pub overlay: Profile,
     /// What the agent said, or why that is not known. `None` until it has been asked.
     pub described: Option<Result<Description, String>>,
 }
 
-impl Offers {
+impl ProfileSources {
     /// Reads the profile file, and follows it.
     pub fn start(settings: &Settings) -> anyhow::Result<Arc<Self>> {
         let sources = Sources {
             file: Profile::default(),
             file_problem: None,
-            amendment: Profile::default(),
+            overlay: Profile::default(),
             described: None,
         };
-        let offers = Arc::new(Self {
+        let profiles = Arc::new(Self {
             name: settings.agent.name()?,
             sources: Mutex::new(sources),
             current: watch::Sender::new(None),
             file_watch: OnceLock::new(),
         });
-        let Some(path) = settings.agent.profile.clone() else { return Ok(offers) };
-        let (paths, name, limits) = ([path.clone()], offers.name.clone(), settings.limits);
+        let Some(path) = settings.agent.profile.clone() else { return Ok(profiles) };
+        let (paths, name, limits) = ([path.clone()], profiles.name.clone(), settings.limits);
         let load = move || config::load_profile(&path, &name, &limits);
-        let (weak, reload) = (Arc::downgrade(&offers), load.clone());
+        let (weak, reload) = (Arc::downgrade(&profiles), load.clone());
         // Watched before it is read, so that no change falls between the two.
         let watch = config::watch(&paths, move || {
-            if let Some(offers) = weak.upgrade() {
-                offers.update(|sources| sources.reloaded(reload()));
+            if let Some(profiles) = weak.upgrade() {
+                profiles.update(|sources| sources.reloaded(reload()));
             }
         })?;
-        offers.file_watch.get_or_init(|| watch);
-        offers.update(|sources| load().map(|profile| sources.file = profile))?;
-        Ok(offers)
+        profiles.file_watch.get_or_init(|| watch);
+        profiles.update(|sources| load().map(|profile| sources.file = profile))?;
+        Ok(profiles)
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Option<Arc<Offer>>> {
+    pub fn subscribe(&self) -> watch::Receiver<Option<Arc<ActiveProfile>>> {
         self.current.subscribe()
     }
 
@@ -70,13 +70,13 @@ impl Offers {
         self.sources.lock().clone()
     }
 
-    /// Changes the sources, and publishes the offer if that changed it.
+    /// Changes the sources, and publishes the profile if that changed it.
     pub fn update<T>(&self, change: impl FnOnce(&mut Sources) -> T) -> T {
         let mut sources = self.sources.lock();
         let before = sources.clone();
         let result = change(&mut sources);
         if *sources != before {
-            self.current.send_replace(sources.offer(&self.name).map(Arc::new));
+            self.current.send_replace(sources.combine(&self.name).map(Arc::new));
         }
         result
     }
@@ -85,19 +85,19 @@ impl Offers {
 impl Sources {
     /// `None` while it is not known which paths are open: an agent that has yet to answer might
     /// be about to close all but a few.
-    fn offer(&self, name: &AgentName) -> Option<Offer> {
+    fn combine(&self, name: &AgentName) -> Option<ActiveProfile> {
         let described = self.described.as_ref()?.as_ref().ok();
-        let mut profile = amend::merge(&self.file, &self.amendment);
+        let mut profile = overlay::merge(&self.file, &self.overlay);
         if profile.capabilities.is_none() {
             profile.capabilities = described?.capabilities.clone();
         }
         if let Some(described) = described {
-            described.survey.add_to(&mut profile, self.file.capabilities.is_some());
+            described.discovered.add_to(&mut profile, self.file.capabilities.is_some());
         }
         (profile.agent_id, profile.namespace) =
             (Some(name.id().to_owned()), Some(name.namespace().to_owned()));
         let legacy_headers = described.is_some_and(|described| described.legacy_headers);
-        Some(Offer {
+        Some(ActiveProfile {
             contracts: Contracts::of(&profile),
             profile: Arc::new(profile),
             legacy_headers,

@@ -11,7 +11,7 @@ use super::{
 };
 
 /// Fits the document's whole tree to `schema`.
-pub fn conform(document: &mut Document, schema: &Value) {
+pub fn coerce(document: &mut Document, schema: &Value) {
     let tree = document.tree.take();
     let fitted = Fitter { document, root: schema }.fit(tree, Shape::of(schema), &[]);
     document.tree = fitted.unwrap_or_else(|| Value::Object(Map::new()));

@@ -1,7 +1,7 @@
 //! One connection to the primary, and the task that feeds it.
 //!
 //! `WAIT` holds up everything behind it on its connection. So the batches that have queued up go
-//! out together with one `WAIT` at the end, and those that need none use another lane.
+//! out together with one `WAIT` at the end, and those that need none use another multiplexer.
 
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ pub struct Job {
     pub reply: oneshot::Sender<Result<Replies, StoreError>>,
 }
 
-pub struct Lane {
+pub struct Multiplexer {
     dialer: Arc<Dialer>,
     durable: bool,
     locator: Locator,
@@ -43,7 +43,7 @@ pub struct Lane {
     failing: bool,
 }
 
-impl Lane {
+impl Multiplexer {
     pub fn new(dialer: Arc<Dialer>, durable: bool) -> Self {
         Self {
             locator: Locator::new(dialer.clone()),

@@ -15,7 +15,7 @@ const SECRET: &str = "agent-reach-identity";
 const ENTRY: &str = "identity.json";
 
 #[derive(Clone)]
-pub struct Vault(Api<Secret>);
+pub struct SecretStore(Api<Secret>);
 
 /// One version of the Secret.
 pub struct Held {
@@ -23,7 +23,7 @@ pub struct Held {
     secret: Secret,
 }
 
-impl Vault {
+impl SecretStore {
     pub fn new(client: kube::Client, namespace: &str) -> Self {
         Self(Api::namespaced(client, namespace))
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Store, StoreError,
     batch::{Batch, Op, Test},
-    claims, digest, encode,
+    digest, encode, idempotency,
 };
 use crate::protocol::ContextId;
 
@@ -18,7 +18,7 @@ struct Note {
 
 impl Store {
     /// Remembers `value` for the agent's replicas. `name` may hold any text.
-    pub async fn put_note(
+    pub async fn set_affinity(
         &self,
         name: &[&str],
         value: &str,
@@ -30,14 +30,14 @@ impl Store {
         self.run(batch).await.map(drop)
     }
 
-    pub async fn note(&self, name: &[&str]) -> Result<Option<String>, StoreError> {
+    pub async fn affinity(&self, name: &[&str]) -> Result<Option<String>, StoreError> {
         let mut batch = Batch::default();
         let note = batch.add(self.key("note", &digest(name)), Op::Get);
         Ok(self.run(batch).await?.record::<Note>(note).map(|note| note.value))
     }
 
     /// Reads a note, and keeps it for `life` from now.
-    pub async fn renew_note(
+    pub async fn renew_affinity(
         &self,
         name: &[&str],
         life: Duration,
@@ -49,9 +49,9 @@ impl Store {
     }
 
     /// Notes `value` for as long as a claim lasts, unless the note exists. Gives what it then says.
-    pub async fn first_note(&self, name: &[&str], value: &str) -> Result<String, StoreError> {
+    pub async fn bind_affinity(&self, name: &[&str], value: &str) -> Result<String, StoreError> {
         let (key, mut batch) = (self.key("note", &digest(name)), Batch::durable());
-        let note = Op::set(encode(&Note { value: value.to_owned() }), claims::CLAIM_LIFE);
+        let note = Op::set(encode(&Note { value: value.to_owned() }), idempotency::CLAIM_LIFE);
         batch.when([(key.clone(), Test::Absent)], |batch| batch.add(&key, note));
         let note = batch.add(key, Op::Get);
         let note = self.run(batch).await?.record::<Note>(note);
@@ -59,11 +59,12 @@ impl Store {
     }
 
     /// A plan that cannot be noted is not refused: the `execute` after it will be.
-    pub async fn note_plan(&self, context: ContextId) {
-        let _ = self.put_note(&["plan", &context.to_string()], "", claims::CLAIM_LIFE).await;
+    pub async fn record_plan(&self, context: ContextId) {
+        let _ =
+            self.set_affinity(&["plan", &context.to_string()], "", idempotency::CLAIM_LIFE).await;
     }
 
     pub async fn has_plan(&self, context: ContextId) -> Result<bool, StoreError> {
-        Ok(self.note(&["plan", &context.to_string()]).await?.is_some())
+        Ok(self.affinity(&["plan", &context.to_string()]).await?.is_some())
     }
 }

@@ -27,7 +27,7 @@ const PROVE_WITHIN: Duration = Duration::from_secs(30);
 /// has added, and the connections of callers that vanished end.
 const CONNECTION_LIFE: Duration = Duration::from_secs(600);
 
-pub struct Door {
+pub struct Server {
     outbound: Arc<Outbound>,
     certificate: Certificate,
     keys: Keys,
@@ -35,7 +35,7 @@ pub struct Door {
     connections: Semaphore,
 }
 
-impl Door {
+impl Server {
     pub fn new(
         outbound: Arc<Outbound>,
         certificate: Certificate,

@@ -10,10 +10,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, Callback, Store, StoreError, Ticket, Turn,
+    Answer, Callback, Reservation, Store, StoreError, Turn,
     batch::{Batch, Op, Replies, Slot, Test},
     callbacks, digest, encode,
-    ticket::{ANSWER_LIFE, Held, HeldClaim},
+    reservation::{ANSWER_LIFE, Held, HeldClaim},
 };
 use crate::protocol::{Code, ContextId, Delivered, MessageId, Problem, SessionId, excerpt};
 
@@ -43,7 +43,7 @@ pub struct Entry {
 }
 
 pub enum Admission {
-    Granted(Box<Ticket>),
+    Granted(Box<Reservation>),
     /// The same call came before.
     Duplicate(CallState),
     /// Another call came before with this message id.
@@ -98,7 +98,7 @@ impl Store {
             Ok(replies) => replies,
             Err(error) => {
                 if error.in_doubt {
-                    Ticket::new(self.clone(), held, None).abandon();
+                    Reservation::new(self.clone(), held, None).abandon();
                 }
                 return Err(error);
             }
@@ -107,7 +107,7 @@ impl Store {
         Ok(match failed.map(|at| refusals[at]) {
             None => {
                 let turn = turn.and_then(|turn| replies.number(turn));
-                Admission::Granted(Box::new(Ticket::new(self.clone(), held, turn)))
+                Admission::Granted(Box::new(Reservation::new(self.clone(), held, turn)))
             }
             Some(Refusal::Claimed) => match earlier {
                 Some(earlier) => earlier.compare(&replies, entry.fingerprint.as_deref()),
@@ -220,7 +220,7 @@ impl Store {
             }
         }
         if let Some(lock) = &held.lock {
-            batch.add(lock, Op::set(held.owner.clone(), Ticket::LOCK_LIFE));
+            batch.add(lock, Op::set(held.owner.clone(), Reservation::LOCK_LIFE));
         }
         held.session.as_ref().map(|(scope, id, turn)| self.begin_turn(batch, scope, id, turn))
     }
@@ -251,7 +251,7 @@ impl CallState {
                 let detail = format!(
                     "message {id} may have run, but no answer was recorded, and it will not run again: check with the agent before you take a new id"
                 );
-                Problem::new(Code::OutcomeUnknown, detail).with_delivered(Delivered::Unknown)
+                Problem::new(Code::OutcomeUnknown, detail)
             }
         })
     }

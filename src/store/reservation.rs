@@ -8,18 +8,18 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    Answer, Replay, Store, Turn, TurnState,
+    Answer, Store, Transcript, Turn, TurnState,
     backlog::RETRY_FOR,
     batch::{Batch, Op, Test},
-    claims::{CLAIM_LIFE, Claim, ClaimState},
     encode,
+    idempotency::{CLAIM_LIFE, Claim, ClaimState},
 };
 use crate::protocol::{Code, Problem, SessionId};
 
 pub(super) const ANSWER_LIFE: Duration = Duration::from_secs(3600);
 
 /// Permission to deliver one call.
-pub struct Ticket {
+pub struct Reservation {
     store: Store,
     held: Held,
     turn: Option<u64>,
@@ -64,7 +64,7 @@ pub(super) struct HeldClaim {
     pub has_callback: bool,
 }
 
-impl Ticket {
+impl Reservation {
     /// A lock outlives its owner by at most this long.
     pub const LOCK_LIFE: Duration = Duration::from_secs(15);
 
@@ -108,7 +108,7 @@ impl Ticket {
     }
 
     /// Records the end of the call, in one round trip.
-    pub async fn finish(mut self, outcome: &Outcome, replay: Option<Replay>) {
+    pub async fn finish(mut self, outcome: &Outcome, replay: Option<Transcript>) {
         let mut batch = Batch::default();
         let has_callback = self.settle_claim(&mut batch, outcome);
         self.unlock(&mut batch);
@@ -120,7 +120,7 @@ impl Ticket {
             let turn = turn.ended(number, outcome.turn_state(), status);
             self.store.end_turn(&mut batch, &scope, &id, &turn);
             if let Some(replay) = replay {
-                self.store.keep_replay(&mut batch, &scope, &id, turn, replay);
+                self.store.keep_transcript(&mut batch, &scope, &id, turn, replay);
             }
         }
         self.write(batch, has_callback).await;
@@ -197,7 +197,7 @@ impl Ticket {
             let followed = store.key("followed", &claim.call);
             batch.when([(followed.clone(), Test::Present)], |batch| {
                 let detail = "the call could not be delivered: send it again with the same id";
-                publish(batch, Some(&Problem::new(Code::Unavailable, detail).into()));
+                publish(batch, Some(&Problem::refusal(Code::Unavailable, detail).into()));
             });
             if claim.has_callback {
                 let drop_callback = |batch: &mut Batch| store.drop_callback(batch, &claim.call);
@@ -217,8 +217,8 @@ impl Ticket {
 
 impl Store {
     /// For a call that goes on although the store is away.
-    pub fn unrecorded(&self) -> Ticket {
-        Ticket::new(self.clone(), Held::default(), None)
+    pub fn unrecorded(&self) -> Reservation {
+        Reservation::new(self.clone(), Held::default(), None)
     }
 
     pub(super) fn withdrawal(&self, held: &Held) -> String {

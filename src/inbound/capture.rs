@@ -54,7 +54,7 @@ pub fn budget(limits: &Limits) -> Buffers {
     Buffers::new(&Limits { buffered_body: ByteSize::b(Answer::LIMIT as u64), ..*limits })
 }
 
-pub struct Tape {
+pub struct Capture {
     data: Option<Vec<u8>>,
     /// It outlasts a copy that outgrew it, since what was read ahead is still in memory.
     pub share: Option<Share>,
@@ -63,7 +63,7 @@ pub struct Tape {
     pub ended: bool,
 }
 
-impl Tape {
+impl Capture {
     /// With a `share`, the copy is given up when that cannot grow.
     pub fn of(body: &Body, share: Option<Share>) -> Self {
         let ended = body.is_end_stream();

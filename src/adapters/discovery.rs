@@ -19,7 +19,7 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Survey {
+pub struct Discovered {
     card: Finding<Option<Profile>>,
     tools: Finding<Vec<Tool>>,
     mcp_path: Option<String>,
@@ -39,7 +39,7 @@ enum Fault {
     Unusable(String),
 }
 
-impl Survey {
+impl Discovered {
     /// An agent that was found to have no card is asked for one again only if `afresh`.
     pub async fn renew(&mut self, agent: &AgentClient, settings: &Settings, afresh: bool) {
         self.mcp_path.clone_from(&settings.agent.mcp_path);

@@ -27,7 +27,7 @@ const MASK: &str = "***";
 
 /// What was said in one turn.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Replay {
+pub struct Transcript {
     pub method: String,
     pub target: String,
     pub request: Message,
@@ -45,11 +45,11 @@ pub struct Message {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ReplayedTurn {
+pub struct TranscribedTurn {
     #[serde(flatten)]
     turn: Turn,
     #[serde(flatten)]
-    replay: Replay,
+    replay: Transcript,
 }
 
 /// An item of the index, from which a session's key can be worked out.
@@ -59,7 +59,7 @@ struct Indexed<'s> {
     session_id: &'s str,
 }
 
-impl Replay {
+impl Transcript {
     pub fn new(method: &http::Method, target: &str, request: Message) -> Self {
         let mask = |pair: &str| match pair.split_once('=') {
             Some((name, _)) if is_secret(name) => format!("{name}={MASK}"),
@@ -114,11 +114,11 @@ impl Store {
         &self,
         scope: &str,
         id: &SessionId,
-    ) -> Result<Vec<ReplayedTurn>, StoreError> {
+    ) -> Result<Vec<TranscribedTurn>, StoreError> {
         let mut batch = Batch::default();
         let turns = batch.add(self.key("replay", &digest(&[scope, id.as_str()])), Op::List);
         let replies = self.run(batch).await?;
-        let mut turns: Vec<ReplayedTurn> =
+        let mut turns: Vec<TranscribedTurn> =
             replies.list(turns).iter().filter_map(|item| decode(item)).collect();
         // A write that was in doubt is made again.
         turns.sort_by_key(|each| (each.turn.started_at, each.turn.turn));
@@ -126,16 +126,16 @@ impl Store {
         Ok(turns)
     }
 
-    pub(super) fn keep_replay(
+    pub(super) fn keep_transcript(
         &self,
         batch: &mut Batch,
         scope: &str,
         id: &SessionId,
         turn: Turn,
-        replay: Replay,
+        replay: Transcript,
     ) {
         let session = digest(&[scope, id.as_str()]);
-        let item = encode(&ReplayedTurn { turn, replay });
+        let item = encode(&TranscribedTurn { turn, replay });
         batch.add(self.key("replay", &session), Op::Push { item, keep: KEPT_TURNS, life: LIFE });
         let member = encode(&Indexed { scope, session_id: id.as_str() });
         let rank = Op::Rank { member, score: now_ms(), keep: INDEXED_SESSIONS, life: LIFE };
@@ -169,7 +169,7 @@ mod tests {
         let names = ["authorization", "x-api-key", "set-cookie", "agent-reach-signature", "accept"];
         let headers = names.map(|name| (name.parse().unwrap(), "hush".parse().unwrap()));
         let request = Message::new(&headers.into_iter().collect());
-        let replay = Replay::new(&http::Method::GET, "/a?Access_Token=hush&page=2", request);
+        let replay = Transcript::new(&http::Method::GET, "/a?Access_Token=hush&page=2", request);
         assert_eq!(replay.target, "/a?Access_Token=***&page=2");
         let shown = replay.request.headers.iter().filter(|(_, value)| value == "hush");
         assert_eq!(shown.map(|(name, _)| name.as_str()).collect::<Vec<_>>(), ["accept"]);
@@ -177,7 +177,8 @@ mod tests {
 
     #[test]
     fn an_idempotency_key_is_no_credential() {
-        let replay = Replay::new(&http::Method::GET, "/?Idempotency-Key=7&key=8", <_>::default());
+        let replay =
+            Transcript::new(&http::Method::GET, "/?Idempotency-Key=7&key=8", <_>::default());
         assert_eq!(replay.target, "/?Idempotency-Key=7&key=***");
     }
 

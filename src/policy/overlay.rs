@@ -3,25 +3,25 @@
 
 use crate::protocol::{Auth, Capability, Code, Problem, Profile, RateLimit, RoutePath};
 
-/// Refuses an amendment that contradicts the file's profile. Repeating the file is harmless.
-pub fn check(file: &Profile, amendment: &Profile) -> Result<(), Problem> {
-    let merged = merge(file, amendment);
+/// Refuses an overlay that contradicts the file's profile. Repeating the file is harmless.
+pub fn check(file: &Profile, overlay: &Profile) -> Result<(), Problem> {
+    let merged = merge(file, overlay);
     fn lost<T: Default + PartialEq>(wanted: &T, kept: &T) -> bool {
         *wanted != T::default() && wanted != kept
     }
     let fields = [
-        ("agent_id", lost(&amendment.agent_id, &merged.agent_id)),
-        ("namespace", lost(&amendment.namespace, &merged.namespace)),
-        ("auth", lost::<Auth>(&amendment.auth, &merged.auth)),
-        ("display_name", lost(&amendment.display_name, &merged.display_name)),
-        ("version", lost(&amendment.version, &merged.version)),
-        ("groups", lost(&amendment.groups, &merged.groups)),
-        ("skills", lost(&amendment.skills, &merged.skills)),
-        ("rate_limit", lost::<RateLimit>(&amendment.rate_limit, &merged.rate_limit)),
+        ("agent_id", lost(&overlay.agent_id, &merged.agent_id)),
+        ("namespace", lost(&overlay.namespace, &merged.namespace)),
+        ("auth", lost::<Auth>(&overlay.auth, &merged.auth)),
+        ("display_name", lost(&overlay.display_name, &merged.display_name)),
+        ("version", lost(&overlay.version, &merged.version)),
+        ("groups", lost(&overlay.groups, &merged.groups)),
+        ("skills", lost(&overlay.skills, &merged.skills)),
+        ("rate_limit", lost::<RateLimit>(&overlay.rate_limit, &merged.rate_limit)),
     ];
     let field = fields.iter().find(|(_, lost)| *lost).map(|(name, _)| (*name).to_owned());
     let capability = || {
-        let mut new = amendment.listed().iter().filter(|new| !file.listed().contains(new));
+        let mut new = overlay.listed().iter().filter(|new| !file.listed().contains(new));
         let declared = new.find_map(|new| displaced(file, new))?;
         Some(format!("the name, paths or terms of capability {}", declared.name))
     };
@@ -29,22 +29,22 @@ pub fn check(file: &Profile, amendment: &Profile) -> Result<(), Problem> {
     let detail = format!(
         "{fixed} cannot be changed at run time: leave it out, or edit the sidecar's profile file"
     );
-    Err(Problem::new(Code::Forbidden, detail))
+    Err(Problem::refusal(Code::Forbidden, detail))
 }
 
-/// The file's profile with whatever of the amendment it leaves room for.
-pub fn merge(file: &Profile, amendment: &Profile) -> Profile {
+/// The file's profile with whatever of the overlay it leaves room for.
+pub fn merge(file: &Profile, overlay: &Profile) -> Profile {
     fn or<T: Clone + Default + PartialEq>(declared: &T, added: &T) -> T {
         if *declared == T::default() { added.clone() } else { declared.clone() }
     }
-    let added = amendment.listed().iter().filter(|new| displaced(file, new).is_none());
-    let closed = file.capabilities.is_some() || amendment.capabilities.is_some();
+    let added = overlay.listed().iter().filter(|new| displaced(file, new).is_none());
+    let closed = file.capabilities.is_some() || overlay.capabilities.is_some();
     Profile {
-        display_name: or(&file.display_name, &amendment.display_name),
-        version: or(&file.version, &amendment.version),
-        groups: or(&file.groups, &amendment.groups),
-        skills: or(&file.skills, &amendment.skills),
-        rate_limit: or(&file.rate_limit, &amendment.rate_limit),
+        display_name: or(&file.display_name, &overlay.display_name),
+        version: or(&file.version, &overlay.version),
+        groups: or(&file.groups, &overlay.groups),
+        skills: or(&file.skills, &overlay.skills),
+        rate_limit: or(&file.rate_limit, &overlay.rate_limit),
         capabilities: closed.then(|| file.listed().iter().chain(added).cloned().collect()),
         ..file.clone()
     }
@@ -69,7 +69,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn no_amendment_moves_a_declared_path(
+        fn no_overlay_moves_a_declared_path(
             declared in prop::collection::vec("(/[ab]){1,2}(/\\*)?", 1..3),
             added in prop::collection::vec("(/[aAb]){0,3}/\\*?", 1..4),
             called in "(/[ab]){1,3}",
