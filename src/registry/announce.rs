@@ -16,8 +16,8 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Record, Registry,
-    backend::{Keys, LeaseId, Revision, Update},
+    Record,
+    backend::{Backend, Keys, LeaseId, Revision, Update},
     backoff::Backoff,
 };
 use crate::protocol::State;
@@ -42,11 +42,15 @@ struct Status {
 }
 
 impl Registration {
-    pub(super) fn start(registry: Registry, record: watch::Receiver<Option<Record>>) -> Self {
+    pub(super) fn start(
+        backend: Arc<dyn Backend>,
+        lease_ttl: Duration,
+        record: watch::Receiver<Option<Record>>,
+    ) -> Self {
         let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
         let status = Arc::<Mutex<Status>>::default();
         let mut announcer =
-            Announcer { registry, status: status.clone(), lease: None, written: None };
+            Announcer { backend, lease_ttl, status: status.clone(), lease: None, written: None };
         let (stopping, running) = (stop.clone(), stopped.clone().drop_guard());
         tokio::spawn(async move {
             stopping.run_until_cancelled(announcer.run(record)).await;
@@ -81,7 +85,8 @@ impl Drop for Registration {
 }
 
 struct Announcer {
-    registry: Registry,
+    backend: Arc<dyn Backend>,
+    lease_ttl: Duration,
     status: Arc<Mutex<Status>>,
     lease: Option<Lease>,
     written: Option<Written>,
@@ -105,7 +110,7 @@ struct Written {
 
 impl Announcer {
     async fn run(&mut self, mut wanted: watch::Receiver<Option<Record>>) {
-        let mut backoff = Backoff::new(self.registry.lease_ttl);
+        let mut backoff = Backoff::new(self.lease_ttl);
         let mut own_key: (String, BoxStream<Update>) = (String::new(), stream::pending().boxed());
         let mut last_error = String::new();
         loop {
@@ -129,7 +134,7 @@ impl Announcer {
             backoff.reset();
             last_error.clear();
             if own_key.0 != record.key() {
-                own_key = (record.key(), self.registry.backend.follow(Keys::only(&record.key())));
+                own_key = (record.key(), self.backend.follow(Keys::only(&record.key())));
             }
             tokio::select! {
                 () = changed(&mut wanted) => {}
@@ -141,7 +146,7 @@ impl Announcer {
 
     /// Does whatever is due, and says when the next renewal is.
     async fn register(&mut self, record: &Record) -> anyhow::Result<Instant> {
-        let ttl = self.registry.lease_ttl;
+        let ttl = self.lease_ttl;
         let must_write = self.lease.is_none_or(|lease| lease.renewed.elapsed() >= ttl)
             || !self.written.as_ref().is_some_and(|had| had.record.says_the_same_as(record));
         let outcome = self.renew_and_write(record).await;
@@ -167,12 +172,12 @@ impl Announcer {
     }
 
     async fn fresh_lease(&mut self) -> anyhow::Result<Lease> {
-        let (ttl, now) = (self.registry.lease_ttl, Instant::now());
+        let (ttl, now) = (self.lease_ttl, Instant::now());
         if let Some(lease) = self.lease {
             if now < lease.renewed + ttl / RENEWALS_PER_LEASE {
                 return Ok(lease);
             }
-            if self.registry.backend.renew(lease.id).await? {
+            if self.backend.renew(lease.id).await? {
                 self.take_back_key();
                 return Ok(*self.lease.insert(Lease { renewed: now, ..lease }));
             }
@@ -180,14 +185,14 @@ impl Announcer {
             (self.lease, self.written) = (None, None);
         }
         let now = Instant::now();
-        let id = self.registry.backend.grant(ttl).await?;
+        let id = self.backend.grant(ttl).await?;
         Ok(*self.lease.insert(Lease { id, renewed: now }))
     }
 
     /// False if the lease turns out to be gone.
     async fn write(&mut self, record: &Record, lease: Lease) -> anyhow::Result<bool> {
         let (key, value) = (record.key(), serde_json::to_vec(record)?);
-        let Some(revision) = self.registry.backend.put(key, value, lease.id).await? else {
+        let Some(revision) = self.backend.put(key, value, lease.id).await? else {
             (self.lease, self.written) = (None, None);
             return Ok(false);
         };
@@ -238,7 +243,7 @@ impl Announcer {
     async fn withdraw(&mut self) {
         self.status.lock().registered_until = None;
         let (Some(lease), written) = (self.lease.take(), self.written.take()) else { return };
-        let backend = &self.registry.backend;
+        let backend = &self.backend;
         let leave = async {
             let silent = written.filter(|w| !w.overwritten && w.record.state != State::Draining);
             if let Some(Written { record, .. }) = silent {

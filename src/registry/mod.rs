@@ -56,7 +56,7 @@ impl Registry {
 
     /// Keeps the latest record registered, and none while there is none.
     pub fn announce(&self, record: watch::Receiver<Option<Record>>) -> Registration {
-        Registration::start(self.clone(), record)
+        Registration::start(self.backend.clone(), self.lease_ttl, record)
     }
 
     /// The readable records of one namespace or of all, as they are now, in the order of their keys.

@@ -1,4 +1,4 @@
-//! Builds this instance's registry record from its health, its offer and its drain.
+//! Builds this instance's registry record from its health, its profile and its drain.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
@@ -7,51 +7,53 @@ use tokio::sync::watch;
 use super::Sidecar;
 use crate::{config::ListenSettings, inbound::Served, protocol::State, registry::Record};
 
-/// There is no record until the agent is first healthy and has said what it offers.
-pub fn records(
-    sidecar: &Sidecar,
-    agent: &Served,
-) -> anyhow::Result<watch::Receiver<Option<Record>>> {
-    let settings = &sidecar.settings;
-    let (reach_addr, health_addr) = addresses(&settings.listen);
-    let mut record = Record {
-        reach_addr,
-        health_addr,
-        store_id: sidecar.store.id(),
-        ..Record::new(&settings.agent.name()?, &settings.agent.instance)
-    };
-    let (mut health, mut active) = (agent.health.clone(), agent.active.clone());
-    let (identity, draining) = (sidecar.identity.clone(), sidecar.drain.asked.clone());
-    let (records, receiver) = watch::channel(None);
-    tokio::spawn(async move {
-        let mut changes = identity.changes();
-        loop {
-            let (now, current) =
-                (health.borrow_and_update().clone(), active.borrow_and_update().clone());
-            let drains = draining.is_cancelled();
-            record.state = match &offered {
-                _ if drains => State::Draining,
-                Some(_) => now.state,
-                None => State::Unhealthy,
-            };
-            record.profile = current.map(|active| active.profile.clone()).or(record.profile);
-            (record.weight, record.backlog, record.last_pause_ms) =
-                (now.weight, now.backlog, now.last_pause_ms);
-            record.reason = now.reason;
-            record.fingerprints = identity.fingerprints();
-            if record.state <= State::Degraded || records.borrow().is_some() {
-                records.send_replace(Some(record.clone()));
+impl Sidecar {
+    /// There is no record until the agent is first healthy and has said what it offers.
+    pub(super) fn records(
+        &self,
+        agent: &Served,
+    ) -> anyhow::Result<watch::Receiver<Option<Record>>> {
+        let settings = &self.settings;
+        let (reach_addr, health_addr) = addresses(&settings.listen);
+        let mut record = Record {
+            reach_addr,
+            health_addr,
+            store_id: self.store.id(),
+            ..Record::new(&settings.agent.name()?, &settings.agent.instance)
+        };
+        let (mut health, mut active) = (agent.health.clone(), agent.active.clone());
+        let (identity, draining) = (self.identity.clone(), self.drain.asked.clone());
+        let (records, receiver) = watch::channel(None);
+        tokio::spawn(async move {
+            let mut changes = identity.changes();
+            loop {
+                let (now, current) =
+                    (health.borrow_and_update().clone(), active.borrow_and_update().clone());
+                let drains = draining.is_cancelled();
+                record.state = match &current {
+                    _ if drains => State::Draining,
+                    Some(_) => now.state,
+                    None => State::Unhealthy,
+                };
+                record.profile = current.map(|active| active.profile.clone()).or(record.profile);
+                (record.weight, record.backlog, record.last_pause_ms) =
+                    (now.weight, now.backlog, now.last_pause_ms);
+                record.reason = now.reason;
+                record.fingerprints = identity.fingerprints();
+                if record.state <= State::Degraded || records.borrow().is_some() {
+                    records.send_replace(Some(record.clone()));
+                }
+                tokio::select! {
+                    Ok(()) = health.changed() => {}
+                    Ok(()) = active.changed() => {}
+                    Ok(()) = changes.changed() => {}
+                    () = draining.cancelled(), if !drains => {}
+                    () = records.closed() => return,
+                }
             }
-            tokio::select! {
-                Ok(()) = health.changed() => {}
-                Ok(()) = active.changed() => {}
-                Ok(()) = changes.changed() => {}
-                () = draining.cancelled(), if !drains => {}
-                () = records.closed() => return,
-            }
-        }
-    });
-    Ok(receiver)
+        });
+        Ok(receiver)
+    }
 }
 
 /// Where peers reach the mesh port, and where operators reach the admin port.

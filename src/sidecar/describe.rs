@@ -9,12 +9,11 @@ use serde_json::Value;
 use tokio::{sync::watch, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::profile::ProfileSources;
+use super::profile::{Description, ProfileSources};
 use crate::{
-    adapters::Discovered,
     config::Settings,
     health::Health,
-    protocol::{Capability, State, discovery, is_failure},
+    protocol::{State, discovery, is_failure},
     transport::AgentClient,
 };
 
@@ -27,15 +26,6 @@ const RETRY_AFTER: Duration = Duration::from_millis(500);
 const CARD_EVERY: usize = 12;
 
 const PATIENCE: Duration = Duration::from_secs(10);
-
-/// A definite answer. With no capabilities, it says that the agent has no document.
-#[derive(Clone, Default, PartialEq)]
-pub struct Description {
-    pub capabilities: Option<Vec<Capability>>,
-    pub legacy_headers: bool,
-    /// Its A2A card and MCP tools.
-    pub discovered: Discovered,
-}
 
 pub async fn follow(
     settings: Arc<Settings>,

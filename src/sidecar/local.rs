@@ -1,5 +1,6 @@
 //! The local port: the agent's own way into the mesh.
 
+mod connect;
 mod doctor;
 mod profile;
 
@@ -7,7 +8,7 @@ use std::sync::Arc;
 
 use http::{HeaderName, Method, Request, Response, StatusCode, Uri, header};
 
-use super::{Sidecar, connect};
+use super::Sidecar;
 use crate::{
     adapters::grpc,
     protocol::{Code, Problem, excerpt, headers, route::host_of},
@@ -16,29 +17,32 @@ use crate::{
 
 const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
-pub async fn serve(sidecar: Arc<Sidecar>, request: Request<Body>) -> Response<Body> {
-    let is_grpc = headers::is_grpc(request.headers());
-    let mut response = match guard(&request) {
-        _ if request.method() == Method::CONNECT => connect::serve(&sidecar, request),
-        Err(problem) => sidecar.outbound.refuse(problem),
-        Ok(Addressee::Sidecar)
-            if request.method() == Method::POST && request.uri().path() == "/v1/reach" =>
+impl Sidecar {
+    pub(super) async fn serve_local(self: Arc<Self>, request: Request<Body>) -> Response<Body> {
+        let is_grpc = headers::is_grpc(request.headers());
+        let mut response = match guard(&request) {
+            _ if request.method() == Method::CONNECT => self.serve_connect(request),
+            Err(problem) => self.outbound.refuse(problem),
+            Ok(Addressee::Sidecar)
+                if request.method() == Method::POST && request.uri().path() == "/v1/reach" =>
+            {
+                Box::pin(self.outbound.serve_envelope(request, |plain| route(&self, plain))).await
+            }
+            Ok(Addressee::Sidecar) if request.uri().path().starts_with("/v1/") => {
+                Box::pin(route(&self, request)).await
+            }
+            Ok(_) => self.outbound.serve(request).await,
+        };
+        if is_grpc {
+            grpc::translate(&mut response);
+        }
+        let active = self.serving.as_ref().map(|serving| serving.inbound.agent.active.borrow());
+        if active.is_some_and(|active| active.as_ref().is_some_and(|active| active.legacy_headers))
         {
-            Box::pin(sidecar.outbound.serve_envelope(request, |plain| route(&sidecar, plain))).await
+            headers::add_legacy_spellings(response.headers_mut());
         }
-        Ok(Addressee::Sidecar) if request.uri().path().starts_with("/v1/") => {
-            Box::pin(route(&sidecar, request)).await
-        }
-        Ok(_) => sidecar.outbound.serve(request).await,
-    };
-    if is_grpc {
-        grpc::translate(&mut response);
+        response
     }
-    let active = sidecar.serving.as_ref().map(|serving| serving.inbound.agent.active.borrow());
-    if active.is_some_and(|active| active.as_ref().is_some_and(|active| active.legacy_headers)) {
-        headers::add_legacy_spellings(response.headers_mut());
-    }
-    response
 }
 
 /// The sidecar's own routes, and failing those the calling routes.

@@ -5,7 +5,6 @@
 
 mod admin;
 mod announce;
-mod connect;
 mod describe;
 mod drain;
 mod durability;
@@ -132,12 +131,12 @@ impl Sidecar {
             .transpose()?;
 
         let sidecar = Arc::new(sidecar);
-        sidecar.serve_port(admin, &Handle::current(), Patience::Limited, admin::serve);
+        sidecar.serve_port(admin, &Handle::current(), Patience::Limited, Self::serve_admin);
         tokio::spawn(sidecar.clone().drain_when_asked());
         sidecar.report_edges(data);
         let listen = &sidecar.settings.listen;
         if let Some(local) = local {
-            sidecar.serve_port(local, data, Patience::Unlimited, local::serve);
+            sidecar.serve_port(local, data, Patience::Unlimited, Self::serve_local);
             tracing::info!(agent = %name, local = %listen.local, admin = %listen.admin, "sidecar started");
         }
         Ok(sidecar)
@@ -163,7 +162,7 @@ impl Sidecar {
             profiles.clone(),
         ));
         let served = Served { client, open, health, active: profiles.subscribe() };
-        let registration = registry.announce(announce::records(self, &served)?);
+        let registration = registry.announce(self.records(&served)?);
         let (identity, store) = (self.identity.clone(), self.store.clone());
         let (metrics, tracer) = (self.metrics.clone(), self.outbound.tracer.clone());
         let inbound = Inbound::new(settings.clone(), identity, store, metrics, tracer, served)?;

@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::describe::Description;
 use crate::{
+    adapters::Discovered,
     config::{self, Settings},
     inbound::ActiveProfile,
     policy::{Contracts, overlay},
-    protocol::{AgentName, Profile},
+    protocol::{AgentName, Capability, Profile},
 };
 
 pub struct ProfileSources {
@@ -30,6 +30,15 @@ pub struct Sources {
     pub overlay: Profile,
     /// What the agent said, or why that is not known. `None` until it has been asked.
     pub described: Option<Result<Description, String>>,
+}
+
+/// A definite answer. With no capabilities, it says that the agent has no document.
+#[derive(Clone, Default, PartialEq)]
+pub struct Description {
+    pub capabilities: Option<Vec<Capability>>,
+    pub legacy_headers: bool,
+    /// Its A2A card and MCP tools.
+    pub discovered: Discovered,
 }
 
 impl ProfileSources {

@@ -1,15 +1,10 @@
 //! Connections to the agent on loopback.
-//!
-//! A request written to a connection that the agent is just closing is lost in a way that cannot
-//! be told from a crash, so it could never be resent. The pool therefore avoids the race: it reuses
-//! connections only for an agent seen to keep them, and only within a second of their last answer.
 
 use std::{
-    collections::VecDeque,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::{
-        Arc, Weak,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -19,7 +14,6 @@ use bytes::Bytes;
 use http::{HeaderValue, Request, Response, Uri, Version, header};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
 use tokio::{
     net::TcpStream,
     time::{Instant, sleep, timeout},
@@ -27,15 +21,10 @@ use tokio::{
 
 use super::{
     Body, MOST_HEADERS, SendError, grpc_health, header_ceiling,
+    idle::{IDLE_LIMIT, IdlePool},
     link::{Link, Pool},
 };
 use crate::{config::Limits, protocol::headers};
-
-/// Half the shortest idle time-out in common servers, gunicorn's 2 s.
-const IDLE_LIMIT: Duration = Duration::from_secs(1);
-
-/// How long nothing is reused after the agent has closed a connection without saying it would.
-const DISTRUST: Duration = Duration::from_secs(30);
 
 /// The most that [`AgentClient::fetch`] reads: ample for a metrics page or a self-description.
 const FETCH_LIMIT: usize = 4 << 20;
@@ -49,24 +38,12 @@ struct Shared {
     host: HeaderValue,
     limits: Limits,
     on_ipv6: AtomicBool,
-    idle: Mutex<Idle>,
+    idle: IdlePool<Body>,
     h2: Pool,
     /// Apart, so that calls never ride a link that the probing thread drives.
     h2_probes: Pool,
     speaks_only_grpc: AtomicBool,
 }
-
-#[derive(Default)]
-struct Idle {
-    /// Oldest first.
-    connections: VecDeque<(Instant, SendRequest<Body>)>,
-    /// `None` for an agent that is not known to keep connections.
-    reuse_from: Option<Instant>,
-    sweeping: bool,
-}
-
-/// A connection that may be used again once its answer has been read to the end.
-pub(super) struct Reusable(SendRequest<Body>, Arc<Shared>);
 
 impl AgentClient {
     pub fn new(port: u16, limits: &Limits) -> Self {
@@ -82,7 +59,7 @@ impl AgentClient {
             host,
             limits: *limits,
             on_ipv6: false.into(),
-            idle: Mutex::default(),
+            idle: IdlePool::new(),
             h2: Pool::default(),
             h2_probes: Pool::default(),
             speaks_only_grpc: false.into(),
@@ -101,7 +78,7 @@ impl AgentClient {
         *request.version_mut() = Version::HTTP_11;
         request.headers_mut().insert(header::HOST, self.0.host.clone());
         loop {
-            let pooled = self.0.idle.lock().take();
+            let pooled = self.0.idle.take();
             let reused = pooled.is_some();
             let mut connection = match pooled {
                 Some(connection) => connection,
@@ -110,7 +87,7 @@ impl AgentClient {
             let mut error = match connection.try_send_request(request).await {
                 Ok(response) => {
                     let connection =
-                        stays_open(&response).then(|| Reusable(connection, self.0.clone()));
+                        stays_open(&response).then(|| self.0.idle.reusable(connection));
                     return Ok(response.map(|body| Body::from_agent(body, connection)));
                 }
                 Err(error) => error,
@@ -123,11 +100,9 @@ impl AgentClient {
         }
     }
 
-    pub(super) async fn probe_h2(
-        &self,
-        request: Request<Body>,
-    ) -> Result<Response<Body>, SendError> {
-        self.send_h2(&self.0.h2_probes, self.0.port, request).await
+    async fn grpc_health(&self) -> Result<Response<Bytes>, SendError> {
+        let answer = self.send_h2(&self.0.h2_probes, self.0.port, grpc_health::question()?).await?;
+        grpc_health::as_page(answer).await
     }
 
     /// Sends a request over HTTP/2 with prior knowledge.
@@ -158,7 +133,7 @@ impl AgentClient {
                 page => return page,
             }
         }
-        let page = Box::pin(grpc_health::as_page(self)).await;
+        let page = Box::pin(self.grpc_health()).await;
         self.0.speaks_only_grpc.store(page.is_ok(), Relaxed);
         page.map_err(|error| failure.unwrap_or(error))
     }
@@ -177,11 +152,11 @@ impl AgentClient {
             }
             self.get(&mut kept, path).await.ok().map(|_| true)
         };
-        *self.0.idle.lock() = Idle::default();
+        self.0.idle.reset(false);
         // A slow moment looks like a blocked agent, so that result alone is tried again.
         for _ in 0..5 {
             match trial().await {
-                Some(true) => return self.0.idle.lock().reuse_from = Some(Instant::now()),
+                Some(true) => return self.0.idle.reset(true),
                 Some(false) => sleep(IDLE_LIMIT).await,
                 None => return,
             }
@@ -246,51 +221,4 @@ fn stays_open<B>(response: &Response<B>) -> bool {
     response.version() == Version::HTTP_11
         && !response.status().is_informational()
         && !headers::has_token(response.headers(), &header::CONNECTION, "close")
-}
-
-impl Reusable {
-    pub(super) fn give_back(connection: &mut Option<Self>) {
-        let Some(Self(sender, shared)) = connection.take() else { return };
-        let (now, mut idle) = (Instant::now(), shared.idle.lock());
-        if idle.reuse_from.is_some_and(|from| from <= now) {
-            idle.connections.push_back((now, sender));
-            if !std::mem::replace(&mut idle.sweeping, true) {
-                tokio::spawn(sweep(Arc::downgrade(&shared)));
-            }
-        }
-    }
-}
-
-impl Idle {
-    /// The connection that answered last, so that spare ones age and close.
-    fn take(&mut self) -> Option<SendRequest<Body>> {
-        let newest = self
-            .connections
-            .iter()
-            .rposition(|(_, sender)| sender.is_ready() || sender.is_closed())?;
-        let (since, sender) = self.connections.remove(newest)?;
-        if since.elapsed() >= IDLE_LIMIT {
-            return None;
-        }
-        if sender.is_closed() {
-            self.connections.clear();
-            self.reuse_from = Some(Instant::now() + DISTRUST);
-            return None;
-        }
-        Some(sender)
-    }
-}
-
-/// Closes connections that are too old to reuse, for as long as there are any.
-async fn sweep(shared: Weak<Shared>) {
-    loop {
-        sleep(IDLE_LIMIT / 2).await;
-        let Some(shared) = shared.upgrade() else { return };
-        let mut idle = shared.idle.lock();
-        idle.connections.retain(|(since, _)| since.elapsed() < IDLE_LIMIT);
-        if idle.connections.is_empty() {
-            idle.sweeping = false;
-            return;
-        }
-    }
 }

@@ -13,7 +13,7 @@ use http_body_util::{BodyExt, Limited, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 
-use super::agent::Reusable;
+use super::idle::Reusable;
 use crate::protocol::headers;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -27,7 +27,7 @@ pub struct Body {
 enum Source {
     Whole(Bytes, Option<Box<HeaderMap>>),
     /// From hyper, with the agent connection that is free again once this has been read.
-    Hyper(Incoming, Option<Reusable>),
+    Hyper(Incoming, Option<Reusable<Body>>),
     /// From a link, with the bytes still to come if they are known.
     Link(h2::RecvStream, Option<u64>),
     /// The mutex only makes this `Sync`; polling goes through `get_mut`.
@@ -69,7 +69,7 @@ impl Body {
         }
     }
 
-    pub(super) fn from_agent(body: Incoming, mut connection: Option<Reusable>) -> Self {
+    pub(super) fn from_agent(body: Incoming, mut connection: Option<Reusable<Body>>) -> Self {
         if http_body::Body::is_end_stream(&body) {
             Reusable::give_back(&mut connection);
         }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 
-use super::{AgentClient, SendError};
+use super::{Body, SendError};
 use crate::protocol::headers;
 
 const CHECK: &str = "/grpc.health.v1.Health/Check";
@@ -18,15 +18,18 @@ const SERVING: &[u8] = &[0, 0, 0, 0, 2, 8, 1];
 /// Far more than a status takes.
 const LARGEST_ANSWER: usize = 1024;
 
-/// What a GET of any page amounts to: 404 while the server is well, since it has no pages, and 503
-/// while it says that it is not. A server without the health service is well if it answers at all.
-pub(super) async fn as_page(agent: &AgentClient) -> Result<Response<Bytes>, SendError> {
-    let request = Request::post(CHECK)
+pub(super) fn question() -> Result<Request<Body>, SendError> {
+    Request::post(CHECK)
         .header(header::CONTENT_TYPE, "application/grpc")
         .header(header::TE, "trailers")
         .body(Bytes::from_static(QUESTION).into())
-        .map_err(|error| SendError::NotSent(error.into()))?;
-    let (head, body) = agent.probe_h2(request).await?.into_parts();
+        .map_err(|error| SendError::NotSent(error.into()))
+}
+
+/// What a GET of any page amounts to: 404 while the server is well, since it has no pages, and 503
+/// while it says that it is not. A server without the health service is well if it answers at all.
+pub(super) async fn as_page(answer: Response<Body>) -> Result<Response<Bytes>, SendError> {
+    let (head, body) = answer.into_parts();
     if !headers::is_grpc(&head.headers) {
         return Err(SendError::Lost("the answer is not gRPC".into()));
     }

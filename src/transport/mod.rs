@@ -4,7 +4,9 @@
 mod agent;
 mod batch;
 mod body;
+mod error;
 mod grpc_health;
+mod idle;
 mod linger;
 pub mod link;
 mod open_calls;
@@ -15,25 +17,12 @@ mod tunnel;
 
 pub use agent::AgentClient;
 pub use body::{Body, BoxError};
+pub use error::SendError;
 pub use linger::Lingering;
 pub use open_calls::{OpenCall, OpenCalls};
 pub use payload::{Buffers, Payload, Share};
 pub use serve::{Listener, Patience, json_response, serve_http};
 pub use tunnel::Tunnel;
-
-/// Why a request got no answer. The difference decides whether sending it again is safe.
-#[derive(Debug, thiserror::Error)]
-pub enum SendError {
-    /// Nothing listens there, or the connection could not be set up.
-    #[error("cannot connect: {0}")]
-    Connect(#[source] std::io::Error),
-    /// The other side provably did not act on the request.
-    #[error("not sent: {0}")]
-    NotSent(#[source] BoxError),
-    /// The other side may have acted on it.
-    #[error("connection lost: {0}")]
-    Lost(#[source] BoxError),
-}
 
 /// Header lines in one HTTP/1 message. hyper's default of 100 is met long before the size limit.
 const MOST_HEADERS: usize = 512;

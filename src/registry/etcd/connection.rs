@@ -11,7 +11,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{dial::Dialler, explain, is_refusal, watches::Watches};
+use super::{
+    dial::Dialler,
+    reply::{explain, is_refusal},
+    watches::Watches,
+};
 use crate::{
     config::{EtcdLogin, RegistrySettings},
     registry::backoff::Backoff,

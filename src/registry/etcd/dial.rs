@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Endpoint;
 
-use super::{explain, is_refusal};
+use super::reply::{explain, is_refusal};
 use crate::{
     config::{EtcdLogin, RegistrySettings, read_text},
     protocol::excerpt,

@@ -13,17 +13,13 @@ use tokio::{sync::mpsc, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    LARGEST_REPLY,
     connection::{Connection, Session},
-    revision,
+    reply::{LARGEST_REPLY, PAGE, revision},
 };
 use crate::registry::{
     backend::{Change, Keys, Revision, Update},
     backoff::Backoff,
 };
-
-/// Keys in one reply: about 100 KiB of ordinary records, and 32 MiB of the largest.
-pub const PAGE: i64 = 128;
 
 /// The work is a task's, because it takes turns at the connection: a reader that paused in the
 /// middle of a turn would block everyone else.

@@ -3,22 +3,20 @@
 mod connection;
 mod dial;
 mod follow;
+mod reply;
 mod watches;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use etcd_client::{Client, Error, PutOptions, ResponseHeader};
+use etcd_client::{Client, Error, PutOptions};
 use futures_util::{FutureExt, future::BoxFuture, stream::BoxStream};
 use tokio::sync::watch;
 use tonic::Code;
 
-use self::{connection::Connection, dial::Dialler};
+use self::{connection::Connection, dial::Dialler, reply::revision};
 use super::backend::{Backend, Keys, LeaseId, Revision, Update};
 use crate::config::{EtcdLogin, RegistrySettings};
-
-/// A page of the largest values that etcd takes by default, where the client's own cap is 4 MiB.
-const LARGEST_REPLY: usize = follow::PAGE as usize * (2 << 20);
 
 pub struct Etcd(Arc<Connection>);
 
@@ -94,41 +92,5 @@ fn unless_lease_is_gone<T>(reply: Result<T, Error>) -> Result<Option<T>, Error> 
     match reply {
         Err(Error::GRpcStatus(status)) if status.code() == Code::NotFound => Ok(None),
         reply => reply.map(Some),
-    }
-}
-
-fn revision(header: Option<&ResponseHeader>) -> Revision {
-    header.map_or(0, ResponseHeader::revision)
-}
-
-/// Whether a working member refused the request itself, so that another member would too.
-fn is_refusal(error: &Error) -> bool {
-    use Code::{OutOfRange, PermissionDenied, ResourceExhausted};
-    matches!(error, Error::GRpcStatus(status)
-        if matches!(status.code(), OutOfRange | PermissionDenied | ResourceExhausted))
-}
-
-/// The cause in a few words, and the remedy where one is known.
-fn explain(error: &Error) -> String {
-    let deepest = |error: &dyn std::error::Error| {
-        let causes = std::iter::successors(error.source(), |cause| cause.source());
-        causes.last().map(ToString::to_string)
-    };
-    let cause = match error {
-        Error::GRpcStatus(status) => deepest(status).unwrap_or_else(|| status.message().to_owned()),
-        Error::TransportError(error) => deepest(error).unwrap_or_else(|| error.to_string()),
-        other => other.to_string(),
-    };
-    let remedies = [
-        ("authentication failed", "check registry.user and its password"),
-        ("user name is empty", "set registry.user, or a client certificate in registry.tls"),
-        ("authentication is not enabled", "remove registry.user"),
-        ("permission denied", "grant this etcd user the keys under /agent-reach/registry/"),
-        ("invalid peer certificate", "check registry.tls.roots and the member's name"),
-        ("received fatal alert", "check registry.tls.cert and registry.tls.key"),
-    ];
-    match remedies.iter().find(|(symptom, _)| cause.contains(symptom)) {
-        Some((_, remedy)) => format!("{cause}; {remedy}"),
-        None => cause,
     }
 }

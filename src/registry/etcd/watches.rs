@@ -10,7 +10,7 @@ use etcd_client::{Error, WatchClient, WatchOptions, WatchResponse};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::{LARGEST_REPLY, explain, revision};
+use super::reply::{LARGEST_REPLY, explain, revision};
 use crate::registry::backend::{Keys, Revision};
 
 /// A watcher that leaves this many replies unread is dropped, and resumes by itself.

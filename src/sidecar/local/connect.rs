@@ -7,24 +7,26 @@ use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use hyper_util::rt::TokioIo;
 
-use super::{Sidecar, local};
 use crate::{
     protocol::{Code, Problem, headers, route::host_of},
+    sidecar::Sidecar,
     transport::{Body, Patience, serve_http},
 };
 
 const TLS_PORT: u16 = 443;
 
-pub fn serve(sidecar: &Arc<Sidecar>, request: Request<Body>) -> Response<Body> {
-    if host_of(&request).and_then(headers::reach_host).is_none()
-        || request.uri().port_u16() == Some(TLS_PORT)
-    {
-        let detail = "CONNECT leads only to <id>[.<namespace>].reach, without TLS, which the sidecars \
+impl Sidecar {
+    pub(super) fn serve_connect(self: &Arc<Self>, request: Request<Body>) -> Response<Body> {
+        if host_of(&request).and_then(headers::reach_host).is_none()
+            || request.uri().port_u16() == Some(TLS_PORT)
+        {
+            let detail = "CONNECT leads only to <id>[.<namespace>].reach, without TLS, which the sidecars \
                       add themselves: use an http:// or ws:// URL";
-        return sidecar.outbound.refuse(Problem::refusal(Code::BadRequest, detail));
+            return self.outbound.refuse(Problem::refusal(Code::BadRequest, detail));
+        }
+        self.ports.spawn(tunnel(self.clone(), request));
+        Response::new(Body::empty())
     }
-    sidecar.ports.spawn(tunnel(sidecar.clone(), request));
-    Response::new(Body::empty())
 }
 
 /// Boxed, since the local port's future holds this one.
@@ -33,7 +35,7 @@ fn tunnel(sidecar: Arc<Sidecar>, request: Request<Body>) -> BoxFuture<'static, (
         let Ok(connection) = hyper::upgrade::on(request).await else { return };
         let (limits, stop) =
             (sidecar.settings.limits, sidecar.stop.child_token().cancelled_owned());
-        let handle = move |request| local::serve(sidecar.clone(), request);
+        let handle = move |request| sidecar.clone().serve_local(request);
         serve_http(TokioIo::new(connection), limits, Patience::Unlimited, stop, handle).await;
     })
 }
