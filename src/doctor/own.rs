@@ -78,7 +78,7 @@ pub async fn store(
         Err(error) => return broken(error),
     };
     let trial = async {
-        store.put_note(&["doctor"], "", NOTE_LIFE).await?;
+        store.set_affinity(&["doctor"], "", NOTE_LIFE).await?;
         let unread = |error| vec![format!("Redis's settings cannot be read: {error}")];
         Ok::<_, StoreError>(store.weaknesses().await.unwrap_or_else(unread))
     };
