@@ -94,7 +94,7 @@ impl Store {
         let (refusals, tests): (Vec<_>, Vec<_>) = self.conditions(entry, &held).into_iter().unzip();
         let (guards, turn) = batch.when(tests, |batch| self.acquire(batch, entry, &held));
 
-        let replies = match self.run(batch).await {
+        let replies = match self.run_admission(batch, held.claim.is_some()).await {
             Ok(replies) => replies,
             Err(error) => {
                 if error.in_doubt {

@@ -10,6 +10,7 @@ mod batch;
 mod callbacks;
 mod edges;
 mod idempotency;
+mod loss;
 mod memory;
 mod observer;
 mod redis;
