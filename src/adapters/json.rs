@@ -1,13 +1,18 @@
 //! JSON objects read one level at a time. Values stay as the sender wrote them, and repeated keys
 //! stay visible, neither of which a parsed tree allows.
+//!
+//! The one rule for bodies is here too: what two servers could read differently is refused.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, collections::HashSet, fmt};
 
+use http::{HeaderMap, HeaderValue, header};
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
     de::{Error, MapAccess, Visitor},
 };
 use serde_json::value::RawValue;
+
+use crate::protocol::excerpt;
 
 /// No message of ours comes near this, and a body of tiny members must not grow tenfold in memory.
 pub const MAX_MEMBERS: usize = 1024;
@@ -20,8 +25,27 @@ impl<'j> Object<'j> {
         serde_json::from_slice(json)
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(key, _)| key.as_str())
+    pub fn members(&self) -> impl Iterator<Item = (&str, &RawValue)> {
+        self.0.iter().map(|(key, value)| (key.as_str(), &**value))
+    }
+
+    /// Parsers differ on which of two equal keys counts, and on which keys are equal. So no key may
+    /// be there twice, and the `deciding` ones may have no other spelling than those listed.
+    pub fn check_keys(&self, deciding: &[&str]) -> Result<(), String> {
+        let (mut seen, folds) =
+            (HashSet::new(), Vec::from_iter(deciding.iter().map(|key| fold(key))));
+        for (key, _) in self.members() {
+            let folded = fold(key);
+            if let Some(at) = folds.iter().position(|known| *known == folded)
+                && !deciding.contains(&key)
+            {
+                return Err(format!("write the key {} as {:?}", excerpt(key), deciding[at]));
+            }
+            if !seen.insert(folded) {
+                return Err(format!("the key {} is there twice: send it once", excerpt(key)));
+            }
+        }
+        Ok(())
     }
 
     /// The last of repeated keys, as most parsers choose.
@@ -49,6 +73,35 @@ impl<'j> Object<'j> {
 
     pub fn remove(&mut self, key: &str) {
         self.0.retain(|(name, _)| name != key);
+    }
+}
+
+/// A name as the laxest parser sees it. Go's ignores letter case, Unicode's included, and can
+/// ignore `_` and `-`; C's stop at a NUL.
+pub fn fold(name: &str) -> String {
+    let name = name.split('\0').next().unwrap_or_default();
+    name.to_uppercase().to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
+}
+
+/// Refuses headers that would make a server read a body as anything but JSON in UTF-8.
+pub fn check_encoding(fields: &HeaderMap) -> Result<(), String> {
+    let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).to_lowercase();
+    let values = |name| fields.get_all(name).into_iter().map(text);
+    if let Some(coding) = values(header::CONTENT_ENCODING).find(|coding| coding != "identity") {
+        return Err(format!("its body is encoded as {}: send it plain", excerpt(&coding)));
+    }
+    let is_plain_json = |kind: &str| {
+        let kind = kind.replace([' ', '\t', '"'], "");
+        let (kind, parameters) = kind.split_once(';').unwrap_or((&kind, ""));
+        kind.starts_with("application/")
+            && (kind == "application/json" || kind.ends_with("+json"))
+            && matches!(parameters, "" | "charset=utf-8" | "charset=utf8")
+    };
+    match values(header::CONTENT_TYPE).find(|kind| !is_plain_json(kind)) {
+        Some(kind) => {
+            Err(format!("its type is {}: send application/json in UTF-8", excerpt(&kind)))
+        }
+        None => Ok(()),
     }
 }
 

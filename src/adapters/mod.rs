@@ -1,11 +1,108 @@
-//! What the sidecar knows of the protocols that agents speak on top of HTTP. The pipelines call
-//! in here only for calls that use one of them.
+//! All that the sidecar knows of the protocols that agents speak, a folder for each. The pipelines
+//! name none of them: they [`classify`] a request, and then ask its [`Adapter`].
 
-pub mod a2a;
+mod a2a;
+mod adapter;
 mod discovery;
 mod events;
 pub mod grpc;
+mod http;
 mod json;
-pub mod mcp;
+mod jsonrpc;
+mod mcp;
+mod operation;
+pub mod session;
+#[cfg(test)]
+mod trial;
+mod websocket;
 
-pub use discovery::Discovered;
+use std::sync::Arc;
+
+use ::http::{HeaderMap, HeaderName, Method, Response};
+
+pub use self::{
+    adapter::{Adapter, Caller, Refused},
+    discovery::Discovered,
+    events::Messages,
+    jsonrpc::with_id,
+    operation::{Endpoint, Framing, Operation, References, Request},
+};
+use crate::{
+    protocol::{Problem, Profile},
+    transport::{Body, SMALL, offload},
+};
+
+/// The first that recognises a request carries it. Plain HTTP carries the rest.
+static ADAPTERS: &[&dyn Adapter] = &[&websocket::WebSocket, &grpc::Grpc, &mcp::Mcp, &a2a::A2a];
+
+pub static PLAIN: &dyn Adapter = &http::Http;
+
+/// Fills in `operation`, which has been routed, and gives the adapter that carries it. Where
+/// several recognise the request, a server might read it as any of theirs, so each has its say.
+pub async fn classify(
+    request: Request<'_>,
+    profile: &Arc<Profile>,
+    operation: &mut Operation,
+) -> (&'static dyn Adapter, Result<(), Problem>) {
+    let recognising = ADAPTERS.iter().filter(|adapter| adapter.recognises(request, operation));
+    let adapters: Vec<_> = recognising.copied().collect();
+    let Some(&carrier) = adapters.first() else {
+        return (PLAIN, PLAIN.classify(request, operation));
+    };
+    let read = move |request: Request<'_>, operation: &mut Operation| {
+        adapters.iter().try_for_each(|adapter| adapter.classify(request, operation))
+    };
+    (carrier, Box::pin(read_apart(request, profile, operation, read)).await)
+}
+
+/// Calls `read`, off the data thread if the body is large.
+async fn read_apart(
+    request: Request<'_>,
+    profile: &Arc<Profile>,
+    operation: &mut Operation,
+    read: impl FnOnce(Request<'_>, &mut Operation) -> Result<(), Problem> + Send + 'static,
+) -> Result<(), Problem> {
+    let Some(body) = request.body.filter(|body| body.len() > SMALL).cloned() else {
+        return read(request, operation);
+    };
+    let Request { method, target, path, fields, .. } = request;
+    let head = (method.clone(), target.clone(), path.clone(), fields.clone(), profile.clone());
+    let mut taken = std::mem::take(operation);
+    let (taken, result) = offload(body.len(), move || {
+        let (method, target, path, fields, profile) = &head;
+        let request = Request { method, target, path, fields, body: Some(&body), profile };
+        let result = read(request, &mut taken);
+        (taken, result)
+    })
+    .await;
+    *operation = taken;
+    result
+}
+
+/// `None` for a body that is one document.
+pub fn framing(method: &Method, fields: &HeaderMap) -> Option<Framing> {
+    ADAPTERS.iter().find_map(|adapter| adapter.framing(method, fields))
+}
+
+/// See [`Adapter::carry_over`].
+pub fn carry_over(method: &Method, fields: &mut HeaderMap) {
+    ADAPTERS.iter().for_each(|adapter| adapter.carry_over(method, fields));
+}
+
+/// The one of `fields` that holds a server's session id.
+pub fn session_header(fields: &HeaderMap) -> Option<HeaderName> {
+    let mut names = ADAPTERS.iter().filter_map(|adapter| adapter.session_header());
+    names.find(|name| fields.contains_key(name))
+}
+
+/// A sidecar's error, for the client that sent `refused` to `adapter`'s endpoint.
+pub fn word_refusal(
+    adapter: &'static dyn Adapter,
+    problem: Problem,
+    refused: Refused<'_>,
+) -> Response<Body> {
+    let client = ADAPTERS.iter().find(|adapter| adapter.is_client(refused.fields));
+    client.unwrap_or(&adapter).word_refusal(problem, refused)
+}
+
+pub use a2a::digest as legacy_digest;

@@ -37,7 +37,7 @@ pub struct Trail<'i> {
     allowed: bool,
     status: u16,
     error: Option<Code>,
-    /// What the sidecar noted on the answer.
+    /// What the sidecar marked on the answer.
     replayed: bool,
     suspicious: Option<HeaderValue>,
 }
@@ -124,7 +124,7 @@ impl<'i> Trail<'i> {
             call.claims.as_ref().and_then(vouched::subject).map(|[_, sub]| sub.to_owned());
     }
 
-    pub fn routed(&mut self, call: &InboundCall) {
+    pub fn classified(&mut self, call: &InboundCall) {
         self.capability = call.capability().map(|capability| capability.name.clone());
     }
 
@@ -136,9 +136,9 @@ impl<'i> Trail<'i> {
     pub fn end(mut self, response: &Response<Body>) {
         self.status = response.status().as_u16();
         self.error = response.extensions().get::<Problem>().map(|problem| problem.code);
-        static NOTED: [HeaderName; 3] =
+        static MARKS: [HeaderName; 3] =
             [headers::REPLAYED, headers::SUSPICIOUS, headers::SESSION_ID];
-        let [replayed, suspicious, opened] = headers::pick(response.headers(), &NOTED);
+        let [replayed, suspicious, opened] = headers::pick(response.headers(), &MARKS);
         (self.replayed, self.suspicious) = (replayed.is_some(), suspicious.cloned());
         // A call that opens a session learns the id from its answer.
         if let [.., Some(session), _] = &mut self.given

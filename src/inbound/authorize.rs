@@ -7,7 +7,7 @@ use crate::{
 };
 
 impl Inbound {
-    /// `policy.allow` and `policy.gateways`. They come before routing, so that a stranger learns
+    /// `policy.allow` and `policy.gateways`. They come before the call is classified, so that a stranger learns
     /// nothing of the agent's paths.
     pub(super) fn allow(&self, call: &mut InboundCall) -> Result<(), Problem> {
         let access = self.access.get();
@@ -18,16 +18,24 @@ impl Inbound {
         Ok(())
     }
 
-    /// Required claims and Rego, for the capability that the call turned out to be.
+    /// Intents, required claims and Rego, for every way in which the agent might read the call.
     pub(super) async fn authorize(&self, call: &InboundCall) -> Result<(), Problem> {
-        let attempt = Attempt {
+        call.capabilities().try_for_each(|capability| capability.check_intent(call.intent))?;
+        let (access, profile) = (self.access.get(), &call.active.profile);
+        let mut attempt = Attempt {
             caller: Caller { name: &call.caller, claims: call.claims.as_ref() },
             capability: call.capability(),
             intent: call.intent,
             method: &call.method,
             path: &call.path,
+            spelled: call.target.path(),
         };
-        self.access.get().authorize(attempt, &call.active.profile).await
+        access.authorize(attempt, profile).await?;
+        for other in &call.operation.other_readings {
+            attempt.capability = profile.listed().get(*other);
+            Box::pin(access.authorize(attempt, profile)).await?;
+        }
+        Ok(())
     }
 
     /// Why newer policy files are not in use.

@@ -5,10 +5,11 @@ use std::{sync::Arc, time::Duration};
 use http::{HeaderMap, Method, uri::PathAndQuery};
 use tokio::time::Instant;
 
-use super::{ActiveProfile, mcp::ToolCall};
+use super::ActiveProfile;
 use crate::{
+    adapters::{Adapter, Operation, Request},
     policy::Contract,
-    protocol::{AgentName, Capability, ContextId, Intent, MessageId, Problem, RoutePath, vouched},
+    protocol::{AgentName, Capability, ContextId, Intent, MessageId, RoutePath, vouched},
     transport::{OpenCall, Payload},
 };
 
@@ -29,33 +30,31 @@ pub struct InboundCall {
     pub timeout: Duration,
     pub deadline: Instant,
     pub active: Arc<ActiveProfile>,
-    pub endpoint: Endpoint,
-    /// Set if the capability is an MCP tool.
-    pub tool: Option<ToolCall>,
-    /// Set for an A2A message. It stands for the body in a claim, since a resend's bytes may differ.
-    pub a2a_digest: Option<String>,
+    pub adapter: &'static dyn Adapter,
+    pub operation: Operation,
     pub open: OpenCall,
 }
 
-/// What a call's path leads to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Endpoint {
-    /// A position in the profile's list.
-    Capability(usize),
-    Health,
-    Discovery,
-    /// An A2A agent card.
-    Card,
-    /// Any path of an agent that declares no capabilities.
-    Open,
-}
-
 impl InboundCall {
-    pub fn capability(&self) -> Option<&Capability> {
-        match self.endpoint {
-            Endpoint::Capability(index) => self.active.profile.listed().get(index),
-            _ => None,
+    pub fn request(&self) -> Request<'_> {
+        let Self { method, target, path, headers: fields, .. } = self;
+        Request {
+            method,
+            target,
+            path,
+            fields,
+            body: self.payload.bytes(),
+            profile: &self.active.profile,
         }
+    }
+
+    pub fn capability(&self) -> Option<&Capability> {
+        self.operation.capability(&self.active.profile)
+    }
+
+    /// Every capability that the agent might take the call for.
+    pub fn capabilities(&self) -> impl Iterator<Item = &Capability> {
+        self.operation.capabilities(&self.active.profile)
     }
 
     /// The capability's compiled schemas, if it has any.
@@ -72,9 +71,5 @@ impl InboundCall {
             }
             None => self.caller.to_string(),
         }
-    }
-
-    pub fn check_intent(&self) -> Result<(), Problem> {
-        self.capability().map_or(Ok(()), |capability| capability.check_intent(self.intent))
     }
 }

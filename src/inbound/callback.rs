@@ -7,7 +7,7 @@ use http::{Method, Response};
 
 use super::{Inbound, InboundCall, audit::Trail, lookup};
 use crate::{
-    protocol::{Code, Problem, claim, excerpt, headers},
+    protocol::{Code, Problem, excerpt, headers, stateful},
     store::GrantState,
     transport::Body,
 };
@@ -44,7 +44,7 @@ impl Inbound {
             trail.allowed();
         }
         // A result is no use of whatever capability has the same path, and vouches for nobody.
-        for name in [headers::INTENT, headers::CAPABILITY, headers::CHECK_LOCK, headers::CLAIMS] {
+        for name in [headers::INTENT, headers::CAPABILITY, headers::CLAIMS] {
             call.headers.remove(name);
         }
         self.sign_again(&mut call);
@@ -55,7 +55,8 @@ impl Inbound {
                 Ok(()) => inbound.deliver_in_time(call).await,
                 Err(problem) => Err(problem),
             };
-            let done = result.as_ref().is_ok_and(|answer| !claim::asks_to_repeat(answer.status()));
+            let done =
+                result.as_ref().is_ok_and(|answer| !stateful::asks_to_repeat(answer.status()));
             grant.close(taken, done).await;
             result
         });

@@ -28,7 +28,7 @@ pub type Next = Result<Option<Frame<Bytes>>, BoxError>;
 pub enum Shape {
     /// Of a length that can be kept, or JSON: it is expected to end soon.
     Document,
-    /// A stream, a WebSocket, or too large: it is never kept.
+    /// A stream, a tunnel, or too large: it is never kept.
     Stream,
     /// It may be either.
     Unstated,

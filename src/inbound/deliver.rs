@@ -3,42 +3,37 @@
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
 use tokio::time::Instant;
 
-use super::{Inbound, InboundCall, call::Endpoint, mcp::ToolCall, websocket};
+use super::{Inbound, InboundCall};
 use crate::{
-    protocol::{Code, Delivered, Intent, Problem, Profile, TraceId, copied, discovery, headers},
+    adapters::Endpoint,
+    protocol::{Code, Intent, Problem, Profile, TraceId, copied, discovery, headers},
     transport::{Body, Payload, SendError, json_response},
 };
 
 impl Inbound {
     /// It has no time-out of its own. The call stays open until the answer's body is dropped.
     pub(super) async fn deliver(&self, mut call: InboundCall) -> Result<Response<Body>, Problem> {
-        let mut request = request_for_agent(&mut call);
-        if let Some(tool) = call.capability().filter(|_| call.tool == Some(ToolCall::Bare)) {
-            return Box::pin(self.call_tool(tool, request)).await;
+        let (request, agent) = (request_for_agent(&mut call), &self.agent.client);
+        let sent = match call.operation.translates_request {
+            true => call.adapter.deliver(request, agent, call.capability()).await,
+            false => agent.send(request).await.map(|mut response| {
+                headers::clean_answer(response.headers_mut());
+                response
+            }),
+        };
+        let mut response = sent.map_err(|error| self.undelivered(error))?;
+        relative_location(response.headers_mut(), agent.port());
+        self.seal_session(&call, response.headers_mut());
+        if call.operation.creates {
+            response = self.record_owner(&call, response);
         }
-        let frames = websocket::open(&mut request);
-        let mut response =
-            self.agent.client.send(request).await.map_err(|error| self.undelivered(error))?;
-        let fields = response.headers_mut();
-        headers::strip_hop_by_hop(fields);
-        headers::remove_where(fields, |name| {
-            headers::is_reserved(name) && name != headers::SUPPORTED_INTENTS
-        });
-        relative_location(fields, self.agent.client.port());
-        self.seal_mcp_session(&call, fields);
-        if call.a2a_digest.is_some() {
-            response = self.own_task(&call, response);
-        }
-        if let Some(frames) = frames {
-            websocket::complete(&mut response, frames);
-        }
-        if matches!(call.endpoint, Endpoint::Health | Endpoint::Discovery) {
-            describe(&mut response, call.endpoint, &call.active.profile);
+        if matches!(call.operation.endpoint, Endpoint::Health | Endpoint::Discovery) {
+            describe(&mut response, call.operation.endpoint, &call.active.profile);
         }
         Ok(response.map(|body| body.holding(call.open)))
     }
 
-    pub(super) fn undelivered(&self, error: SendError) -> Problem {
+    fn undelivered(&self, error: SendError) -> Problem {
         let (name, port) = (&self.name, self.agent.client.port());
         match error {
             SendError::Lost(error) => Problem::new(
@@ -69,6 +64,10 @@ fn request_for_agent(call: &mut InboundCall) -> Request<Body> {
     {
         // Many small servers cannot read a chunked request.
         fields.insert(header::CONTENT_LENGTH, bytes.len().into());
+    }
+    if call.operation.creates {
+        // The answer is read on its way out.
+        fields.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
     copied::mark(&mut fields);
     if call.active.legacy_headers {
@@ -108,5 +107,25 @@ fn describe(response: &mut Response<Body>, endpoint: Endpoint, profile: &Profile
     }
     if let Ok(intents) = Intent::list(&discovery::supported_intents(profile)).try_into() {
         response.headers_mut().entry(headers::SUPPORTED_INTENTS).or_insert(intents);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_location_on_the_agents_own_port_becomes_a_path() {
+        for (given, expected) in [
+            ("http://127.0.0.1:80/a?b", "/a?b"),
+            ("//[::]:80", "/"),
+            ("http://localhost:80//elsewhere.test", "/elsewhere.test"),
+            ("http://127.0.0.1:8080/a", "http://127.0.0.1:8080/a"),
+            ("http://elsewhere.test:80/a", "http://elsewhere.test:80/a"),
+        ] {
+            let mut fields = HeaderMap::from_iter([(header::LOCATION, given.parse().unwrap())]);
+            relative_location(&mut fields, 80);
+            assert_eq!(fields[header::LOCATION], expected);
+        }
     }
 }

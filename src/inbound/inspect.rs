@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue, Method, Response, header, response};
 use http_body::Frame;
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 
-use super::{Inbound, InboundCall, mcp::ToolCall};
+use super::{Inbound, InboundCall};
 use crate::{
     policy::{Contract, Inspection, Inspector},
     protocol::{Code, Delivered, Problem, headers},
@@ -22,7 +22,7 @@ impl Inbound {
         mut call: InboundCall,
     ) -> Result<Response<Body>, Problem> {
         let inspects = |contract: &&Arc<Contract>| contract.inspects_answers();
-        let has_result = |_: &_| call.method != Method::HEAD && call.tool != Some(ToolCall::Rpc);
+        let has_result = |_: &_| call.method != Method::HEAD && call.operation.arguments.is_none();
         let contract = call.contract().filter(inspects).filter(has_result).cloned();
         if contract.is_some() {
             // A compressed answer could not be read.
@@ -66,7 +66,7 @@ impl Inbound {
         Problem::new(Code::AgentFailed, detail).with_delivered(Delivered::Yes)
     }
 
-    /// Notes the inspection on the answer's head, and gives the body to send instead, if any.
+    /// Marks the inspection on the answer's head, and gives the body to send instead, if any.
     fn mark(&self, head: &mut response::Parts, inspection: Inspection) -> Option<Bytes> {
         let reasons: Vec<_> = inspection.suspicions.iter().map(|sign| sign.as_str()).collect();
         for reason in &reasons {
@@ -80,9 +80,8 @@ impl Inbound {
             head.headers.insert(headers::SUSPICIOUS, reasons);
         }
         let converted = inspection.converted?;
-        headers::remove_where(&mut head.headers, |name| {
-            matches!(name.as_str(), "content-length" | "etag" | "content-digest" | "repr-digest")
-        });
+        headers::forget_bytes(&mut head.headers);
+        head.headers.remove(header::ETAG);
         head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         Some(converted)
     }

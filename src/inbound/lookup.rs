@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Inbound, InboundCall};
 use crate::{
     protocol::{
-        AgentName, Code, Delivered, MessageId, Problem, SessionId, claim, excerpt, headers,
+        AgentName, Code, Delivered, MessageId, Problem, SessionId, excerpt, headers, stateful,
     },
     store::{Answer, CallState},
     transport::{Body, Payload, json_response},
@@ -17,18 +17,23 @@ use crate::{
 
 impl Inbound {
     pub(super) async fn look_up(&self, call: InboundCall) -> Result<Response<Body>, Problem> {
+        if call.path.as_str() == stateful::OWNER_PATH {
+            return Ok(self.owner(&call).await);
+        }
         let session = headers::parse::<SessionId>(&call.headers, &headers::SESSION_ID)?;
         let (store, scope) = (&self.store, &call.scope());
         let found = match (&call.method, call.path.as_str(), &session) {
-            (&Method::GET, claim::CALL_PATH, _) => Some(self.result(scope, &call.message).await?),
-            (&Method::GET, claim::SESSION_PATH, Some(id)) => {
+            (&Method::GET, stateful::CALL_PATH, _) => {
+                Some(self.result(scope, &call.message).await?)
+            }
+            (&Method::GET, stateful::SESSION_PATH, Some(id)) => {
                 store.snapshot(scope, id).await?.map(|snapshot| json_response(&snapshot))
             }
-            (&Method::DELETE, claim::SESSION_PATH, Some(id)) => {
+            (&Method::DELETE, stateful::SESSION_PATH, Some(id)) => {
                 let done = Answer { status: StatusCode::NO_CONTENT, ..Answer::default() };
                 store.hang_up(scope, id).await?.then(|| response(done))
             }
-            (&Method::GET, claim::REPLAY_PATH, Some(id)) => {
+            (&Method::GET, stateful::REPLAY_PATH, Some(id)) => {
                 let turns = store.replay(scope, id).await?;
                 let page = json!({"agent": self.name, "session_id": id.as_str(), "turns": turns});
                 (!turns.is_empty()).then(|| json_response(&page))
@@ -55,7 +60,7 @@ impl Inbound {
             Some(state) => state.into_answer(message.as_str())?,
             None => {
                 let detail = format!(
-                    "{} knows no call {} from this caller: it was not delivered, was not claimed, or has expired",
+                    "{} knows no call {} from this caller: it was not delivered, had no key, or has expired",
                     self.name,
                     excerpt(message.as_str())
                 );
@@ -88,13 +93,13 @@ impl Inbound {
 
 /// The 202 that says where to poll.
 pub fn pending(agent: &AgentName, message: &MessageId) -> Response<Body> {
-    let location = claim::location(agent, message);
+    let location = stateful::location(agent, message);
     let page = json!({"state": "running", "message_id": message.as_str(), "location": location});
     let mut response = json_response(&page);
     *response.status_mut() = StatusCode::ACCEPTED;
     let fields = response.headers_mut();
     fields.extend(location.try_into().ok().map(|value: HeaderValue| (header::LOCATION, value)));
-    fields.insert(headers::CALL_STATE, claim::RUNNING);
+    fields.insert(headers::CALL_STATE, stateful::RUNNING);
     fields.insert(header::RETRY_AFTER, 1.into());
     response
 }

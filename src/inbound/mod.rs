@@ -1,24 +1,22 @@
-//! The life of a call that reaches this sidecar from a peer: verify, route, authorize, limit,
-//! validate, claim, deliver, inspect.
+//! The life of a call that reaches this sidecar from a peer: verify, classify, authorize, limit,
+//! validate, de-duplicate, deliver, inspect.
 
-mod a2a;
 mod audit;
 mod authorize;
 mod call;
 mod callback;
 mod capture;
-mod claim;
+mod classify;
 mod connection;
+mod deduplicate;
 mod deliver;
 mod inspect;
 mod lookup;
-mod mcp;
+mod ownership;
 mod profile;
-mod route;
 mod run;
 mod validate;
 mod verify;
-mod websocket;
 
 use std::sync::{
     Arc,
@@ -33,14 +31,12 @@ pub use profile::ActiveProfile;
 use tokio::{sync::watch, time::timeout_at};
 
 use crate::{
-    adapters::mcp::session::Seal,
+    adapters::session::Seal,
     config::{Live, Settings},
     health::Health,
     identity::Identity,
     policy::{Access, Inspector, JsonReader, RateLimits},
-    protocol::{
-        AgentName, Code, Delivered, Problem, RoutePath, claim::is_lookup, headers, timeout,
-    },
+    protocol::{AgentName, Code, Delivered, Problem, headers, stateful::is_lookup, timeout},
     store::Store,
     telemetry::{Direction, Metrics, Span, Tracer},
     transport::{AgentClient, Body, Buffers, OpenCall, OpenCalls},
@@ -68,13 +64,11 @@ pub struct Inbound {
     rates: RateLimits,
     json: JsonReader,
     inspector: Inspector,
-    health_path: RoutePath,
-    mcp_path: Option<RoutePath>,
     seal: Seal,
     buffers: Buffers,
     /// For answers on their way to or from the store, which a slow caller can keep in memory.
     answers: Buffers,
-    owned: claim::Owned,
+    owned: deduplicate::Owned,
     closed: AtomicBool,
 }
 
@@ -94,14 +88,10 @@ impl Inbound {
             rates: RateLimits::default(),
             json: JsonReader::new(&settings.limits),
             inspector: Inspector::new(&settings.results),
-            health_path: RoutePath::parse(
-                settings.agent.health.path.split('?').next().unwrap_or_default(),
-            )?,
-            mcp_path: settings.agent.mcp_path.as_deref().map(RoutePath::parse).transpose()?,
             seal: Seal::generate()?,
             buffers: Buffers::new(&settings.limits),
             answers: capture::budget(&settings.limits),
-            owned: claim::Owned::default(),
+            owned: deduplicate::Owned::default(),
             closed: false.into(),
             name,
             settings,
@@ -155,33 +145,21 @@ impl Inbound {
         self.allow(&mut call)?;
         trail.admitted(&call);
         self.verify_body(&mut call, body).await?;
-        if a2a::asks_for_owner(&call) {
-            trail.allowed();
-            return Ok(Box::pin(self.a2a_owner(&call)).await);
-        }
         if is_lookup(&call.path) {
             trail.allowed();
             return Box::pin(self.look_up(call)).await;
         }
-        self.route(&mut call)?;
-        trail.routed(&call);
-        call.check_intent()?;
+        self.classify(&mut call).await?;
+        trail.classified(&call);
         self.authorize(&call).await?;
-        self.enter_mcp_session(&mut call)?;
-        if call.claims.is_some() {
-            Box::pin(self.keep_to_own_tasks(&call)).await?;
-        }
+        self.check_ownership(&mut call).await?;
         self.limit(&call)?;
         self.validate(&call).await?;
+        self.identify(&mut call).await?;
         trail.allowed();
-        let rpc_id = a2a::read(&mut call);
-        let response = match self.needs_store(&call) {
-            true => Box::pin(self.claim_and_deliver(call)).await?,
-            false => self.deliver_in_time(call).await?,
-        };
-        match rpc_id {
-            Some(id) => Box::pin(a2a::readdress(response, id)).await,
-            None => Ok(response),
+        match self.needs_store(&call) {
+            true => Box::pin(self.deduplicate_and_deliver(call)).await,
+            false => self.deliver_in_time(call).await,
         }
     }
 

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use super::{
     Inbound, InboundCall,
     capture::{self, Capture, Frames, Shape},
-    claim::Reply,
+    deduplicate::Reply,
     lookup,
 };
 use crate::{
@@ -36,7 +36,7 @@ pub struct Run {
     runs_on: bool,
     deadline: Instant,
     /// The session and turn, for the answer's head.
-    notes: HeaderMap,
+    turn_headers: HeaderMap,
     replay: Option<Transcript>,
     keeps_payloads: bool,
 }
@@ -53,7 +53,7 @@ impl Run {
         let mut run = Self {
             runs_on: entry.fingerprint.is_some() && call.payload.bytes().is_some(),
             deadline: call.deadline,
-            notes: HeaderMap::new(),
+            turn_headers: HeaderMap::new(),
             replay: None,
             keeps_payloads: inbound.settings.replay.payloads && !sensitive,
             reply: Some(reply),
@@ -61,8 +61,8 @@ impl Run {
             inbound,
         };
         if let Some((id, _)) = &entry.session {
-            run.notes.insert(headers::SESSION_ID, id.header());
-            run.notes.extend(
+            run.turn_headers.insert(headers::SESSION_ID, id.header());
+            run.turn_headers.extend(
                 run.reservation.turn().map(|turn| (headers::TURN, HeaderValue::from(turn))),
             );
             // A query is payload too.
@@ -74,7 +74,7 @@ impl Run {
     }
 
     pub async fn serve(mut self, mut call: InboundCall, is_async: bool) {
-        call.headers.extend(self.notes.clone());
+        call.headers.extend(self.turn_headers.clone());
         if is_async || call.headers.contains_key(headers::CALLBACK) {
             // Whoever gets the result later may not be able to decompress it.
             call.headers.remove(header::ACCEPT_ENCODING);
@@ -106,7 +106,7 @@ impl Run {
         if let Some(mut pending) = pending {
             let early = timeout(REFUSAL_SHOWS_IN, &mut delivery).await.ok();
             if !matches!(early, Some(Err(Problem { delivered: Delivered::No, .. }))) {
-                pending.headers_mut().extend(self.notes.clone());
+                pending.headers_mut().extend(self.turn_headers.clone());
                 send(self.reply.take(), Ok(pending));
             }
             if let Some(result) = early {
@@ -140,7 +140,7 @@ impl Run {
     /// `body` keeps the call open, so each way through here holds it until all is recorded.
     async fn answer(mut self, response: Response<Body>) {
         let (mut head, mut body) = response.into_parts();
-        head.headers.extend(self.notes.clone());
+        head.headers.extend(self.turn_headers.clone());
         // An async call's answer waits for no caller, and the store is its only way out.
         let share = self.reply.is_some().then(|| self.inbound.answers.share());
         let (shape, mut capture) = (Shape::of(&head.headers), Capture::of(&body, share));
@@ -233,7 +233,7 @@ impl Run {
         frames.closed().await;
     }
 
-    /// Also notes the answer in the turn's replay record.
+    /// Also turn_headers the answer in the turn's replay record.
     fn answered(&mut self, head: &response::Parts, answer: Option<Answer>) -> Outcome {
         if let Some(replay) = self.replay.take() {
             let said = self.message(&head.headers, answer.as_ref().map(|answer| &answer.body[..]));

@@ -2,35 +2,29 @@
 
 use http::Method;
 
-use super::{
-    Inbound, InboundCall,
-    mcp::{self, ToolCall},
-};
+use super::{Inbound, InboundCall};
 use crate::protocol::{Code, Problem, TaskBody};
 
 impl Inbound {
     pub(super) async fn validate(&self, call: &InboundCall) -> Result<(), Problem> {
-        task(call)?;
-        let Some(contract) = call.contract() else { return Ok(()) };
-        let body = match call.tool {
-            Some(ToolCall::Rpc) => match mcp::arguments_to_check(call) {
-                None => return Ok(()),
-                arguments => arguments,
-            },
-            _ => call.payload.bytes().cloned(),
-        };
-        // Boxed, so that the future of every call does not carry this.
-        Box::pin(async move { contract.check_input(body.as_ref(), &self.json).await }).await
+        for capability in call.capabilities() {
+            if capability.task_spec && call.method == Method::POST {
+                check_task(call)?;
+            }
+            // A server's own schema is left to the server, which may well coerce what does not fit.
+            let is_servers = capability.schema_is_advisory && call.operation.arguments.is_some();
+            if let Some(contract) = call.active.contracts.get(capability).filter(|_| !is_servers) {
+                let arguments = call.payload.bytes().map(|body| call.operation.arguments_in(body));
+                // Boxed, so that the future of every call does not carry this.
+                Box::pin(contract.check_input(arguments.as_ref(), &self.json)).await?;
+            }
+        }
+        Ok(())
     }
 }
 
 /// A POST to a self-describing agent's endpoint must be a task of this call's context.
-fn task(call: &InboundCall) -> Result<(), Problem> {
-    if call.method != Method::POST
-        || !call.capability().is_some_and(|capability| capability.task_spec)
-    {
-        return Ok(());
-    }
+fn check_task(call: &InboundCall) -> Result<(), Problem> {
     let body = call.payload.bytes().ok_or_else(|| {
         Problem::refusal(
             Code::TooLarge,

@@ -5,8 +5,9 @@ use std::{sync::Arc, time::SystemTime};
 use http::{HeaderMap, HeaderName, request, uri::PathAndQuery};
 use tokio::time::{Instant, timeout_at};
 
-use super::{ActiveProfile, Inbound, InboundCall, call::Endpoint};
+use super::{ActiveProfile, Inbound, InboundCall};
 use crate::{
+    adapters::{self, Operation},
     protocol::{
         self, AgentName, Code, Delivered, MessageId, Problem, RoutePath, excerpt, headers,
         signature::{self, Signed, refusal},
@@ -32,6 +33,7 @@ impl Inbound {
         // First, so that `Connection` cannot take away a header that has been verified.
         headers::strip_hop_by_hop(&mut fields);
         headers::keep_canonical(&mut fields)?;
+        fields.remove(headers::CHECK_LOCK);
         let target = head.uri.into_parts().path_and_query.unwrap_or(PathAndQuery::from_static("/"));
         let signed = Signed { method: &head.method, target: target.as_str(), headers: &fields };
         self.identity.keys().verify(signed, protocol::unix_seconds(SystemTime::now()))?;
@@ -62,9 +64,8 @@ impl Inbound {
             deadline: Instant::now() + timeout,
             headers: fields,
             active,
-            endpoint: Endpoint::Open,
-            tool: None,
-            a2a_digest: None,
+            adapter: adapters::PLAIN,
+            operation: Operation::default(),
             open,
         })
     }
@@ -76,8 +77,7 @@ impl Inbound {
     ) -> Result<(), Problem> {
         let signed = call.headers.get(headers::BODY_HASH);
         if signed == Some(&signature::STREAM) {
-            let endless =
-                headers::is_grpc(&call.headers) || call.headers.contains_key(headers::UPGRADE);
+            let endless = adapters::framing(&call.method, &call.headers).is_some();
             call.payload =
                 if endless { Payload::Stream(body) } else { self.buffers.stream(body)? };
             return Ok(());

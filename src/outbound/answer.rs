@@ -2,9 +2,9 @@
 
 use http::{HeaderMap, HeaderValue, Response, header};
 
-use super::{OutboundCall, protocols};
+use super::{OutboundCall, classify};
 use crate::{
-    protocol::{Problem, claim, headers},
+    protocol::{Problem, headers, stateful},
     transport::Body,
 };
 
@@ -14,11 +14,12 @@ const PROBLEM_LIMIT: usize = 256 << 10;
 pub fn for_caller(call: &OutboundCall, result: Result<Response<Body>, Problem>) -> Response<Body> {
     let mut response = result.unwrap_or_else(|problem| {
         let delivered = problem.delivered.max(call.delivered);
-        protocols::refusal(call, problem.with_delivered(delivered))
+        classify::refusal(call, problem.with_delivered(delivered))
     });
     let fields = response.headers_mut();
     // Where to poll is a route of this sidecar, and not a path of the agent.
-    let is_agents = |fields: &HeaderMap| fields.get(headers::CALL_STATE) != Some(&claim::RUNNING);
+    let is_agents =
+        |fields: &HeaderMap| fields.get(headers::CALL_STATE) != Some(&stateful::RUNNING);
     if fields.contains_key(header::LOCATION)
         && is_agents(fields)
         && let Some(location) = fields.get_mut(header::LOCATION)

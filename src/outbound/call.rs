@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use http::{Extensions, HeaderMap, HeaderValue, Method, header, request, uri::PathAndQuery};
+use http::{
+    Extensions, HeaderMap, HeaderValue, Method, Uri, header, request,
+    uri::{Authority, PathAndQuery, Scheme},
+};
 use tokio::time::Instant;
 
-use super::{
-    protocols::{Kind, Origin},
-    websocket,
-};
 use crate::{
+    adapters::{self, Adapter, Operation},
     config::Limits,
     protocol::{
         AgentName, ContextId, Delivered, Intent, MessageId, Problem, RoutePath, SessionId, TraceId,
@@ -50,16 +50,16 @@ impl Destination {
 pub struct OutboundCall {
     pub to: Destination,
     pub origin: Origin,
-    pub kind: Kind,
+    pub adapter: &'static dyn Adapter,
+    pub operation: Operation,
     pub method: Method,
     pub path: RoutePath,
     /// What goes to the peer on every attempt. Of the reserved headers, only the unsigned extras,
-    /// the session and a gateway's claims; `sign` adds the rest.
+    /// the session, the named capability and a gateway's claims; `sign` adds the rest.
     pub headers: HeaderMap,
     pub extensions: Extensions,
     pub payload: Payload,
     pub intent: Option<Intent>,
-    pub capability: Option<HeaderValue>,
     pub context: Context,
     pub message: MessageId,
     pub trace: TraceId,
@@ -72,7 +72,7 @@ pub struct OutboundCall {
     pub exists: bool,
     /// It has a session or a callback.
     pub keeps_state: bool,
-    /// The store in which an earlier attempt may have been claimed.
+    /// The store in which an earlier attempt may have been recorded.
     pub bound_to: Option<String>,
 }
 
@@ -81,6 +81,27 @@ pub struct Context {
     pub id: ContextId,
     pub header: HeaderValue,
     pub generated: bool,
+}
+
+/// The address at which the caller reached this sidecar, in case an answer must lead back to it.
+pub struct Origin {
+    is_tls: bool,
+    authority: Option<Authority>,
+    host: Option<HeaderValue>,
+}
+
+impl Origin {
+    fn of(uri: &Uri, host: Option<HeaderValue>) -> Self {
+        let is_tls = uri.scheme() == Some(&Scheme::HTTPS);
+        Self { is_tls, authority: uri.authority().cloned(), host }
+    }
+
+    pub fn url(&self, route: &str) -> String {
+        let host = || self.host.as_ref()?.to_str().ok();
+        let host = self.authority.as_ref().map(Authority::as_str).or_else(host);
+        let scheme = if self.is_tls { "https" } else { "http" };
+        format!("{scheme}://{}{route}", host.unwrap_or("localhost"))
+    }
 }
 
 impl OutboundCall {
@@ -95,7 +116,7 @@ impl OutboundCall {
         let path = RoutePath::parse(to.target.path())?;
         copied::forget(&mut fields, me);
         let mut ours = headers::take_reserved(&mut fields)?;
-        let upgrades = websocket::is_asked_for(&head.method, &fields);
+        adapters::carry_over(&head.method, &mut fields);
         headers::strip_hop_by_hop(&mut fields);
         if head.version == http::Version::HTTP_2 {
             headers::join_cookies(&mut fields);
@@ -124,20 +145,23 @@ impl OutboundCall {
         if let Some(callback) = callback {
             fields.insert(headers::CALLBACK, callback);
         }
+        if let Some(capability) = ours.remove(headers::CAPABILITY) {
+            fields.insert(headers::CAPABILITY, capability);
+        }
         if let Some(Vouched(claims)) = head.extensions.get() {
             fields.insert(headers::CLAIMS, claims.clone());
         }
         Ok(Self {
             to,
             origin,
-            kind: if upgrades { Kind::WebSocket } else { Kind::Plain },
+            adapter: adapters::PLAIN,
+            operation: Operation::default(),
             method: head.method,
             path,
             headers: fields,
             extensions: head.extensions,
             payload: Payload::Spent,
             intent: headers::parse(&ours, &headers::INTENT)?,
-            capability: ours.remove(headers::CAPABILITY),
             context,
             message,
             trace,

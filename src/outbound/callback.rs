@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Affinity, Destination, Outbound, OutboundCall};
 use crate::{
-    protocol::{Code, Problem, claim, headers},
+    protocol::{Code, Problem, headers, stateful},
     store::{Answer, CallState, Callback, Due},
     transport::Body,
 };
@@ -33,7 +33,7 @@ const AT_ONCE: usize = 32;
 impl Outbound {
     /// Lets the called agent post this call's result, if the call asks for that.
     pub(super) async fn grant_callback(&self, call: &OutboundCall) -> Result<(), Problem> {
-        let Some(target) = claim::callback_target(&call.headers)? else { return Ok(()) };
+        let Some(target) = stateful::callback_target(&call.headers)? else { return Ok(()) };
         if !self.serves && self.directory.agent(&self.name).await?.instances.is_empty() {
             let detail = format!(
                 "{} has no instance to call back: set agent.port, or poll the answer's Location",
@@ -80,7 +80,7 @@ impl Outbound {
             state => state.into_answer(&callback.message_id).unwrap_or_else(Answer::from),
         };
         let (result, why) = match self.post(callback, answer).await {
-            Ok(status) if claim::asks_to_repeat(status) => ("failed", status.to_string()),
+            Ok(status) if stateful::asks_to_repeat(status) => ("failed", status.to_string()),
             Ok(status) if status.is_success() => ("delivered", String::new()),
             Ok(status) => ("refused", status.to_string()),
             Err(problem) => ("failed", problem.to_string()),

@@ -1,4 +1,4 @@
-//! `/capabilities/<name>`: finds the agent that offers a capability. Any agent can claim any name,
+//! `/capabilities/<name>`: finds the agent that offers a capability. Any agent can take any name,
 //! so where several do, the caller's settings decide and never the order of arrival.
 
 use std::{borrow::Cow, cmp::Reverse, sync::Arc};
@@ -95,8 +95,8 @@ impl Outbound {
             && !equals.is_empty()
         {
             let id = String::from_utf8_lossy(message.as_bytes());
-            let note = ["provider", &scope.to_string(), &name, &id];
-            let first = self.store.bind_affinity(&note, chosen.agent.name.as_str()).await?;
+            let entry = ["provider", &scope.to_string(), &name, &id];
+            let first = self.store.bind_affinity(&entry, chosen.agent.name.as_str()).await?;
             let same = providers.iter().find(|provider| provider.agent.name.as_str() == first);
             provider = Some(same.ok_or_else(|| gone(&first, &name, &id))?);
         }
@@ -124,7 +124,7 @@ impl Outbound {
         Ok(Destination { affinity, ..destination(&provider.agent.name, &path)? })
     }
 
-    /// Picks among equals. Sessions and claims belong to one agent, so for a call that has either,
+    /// Picks among equals. Sessions and keys belong to one agent, so for a call that has either,
     /// every replica of this caller picks the same of these providers, healthy or not.
     fn choose<'o, 'm>(
         &self,

@@ -19,11 +19,11 @@ use super::{
 };
 use crate::{
     protocol::{
-        AgentName, Code, Delivered, Problem,
-        claim::ESCAPED,
-        copied,
+        AgentName, Code, Delivered, Problem, copied,
         envelope::{Envelope, Kind, Reply},
-        headers, timeout,
+        headers,
+        stateful::ESCAPED,
+        timeout,
     },
     transport::{Body, json_response},
 };
@@ -48,7 +48,7 @@ impl Outbound {
         if let Some(agent) = named.filter(|_| head.headers.contains_key(headers::INSTANCE)) {
             head.headers.insert(headers::FROM, agent);
         }
-        self.note(&mut reply, head.status, &head.headers);
+        self.annotate(&mut reply, head.status, &head.headers);
         let filled = match head.extensions.get::<Problem>() {
             Some(problem) => Err(problem.clone()),
             None => self.fill(&mut reply, body).await,
@@ -138,7 +138,7 @@ impl Outbound {
     }
 
     /// Copies what the answer's head tells into the envelope.
-    fn note(&self, reply: &mut Reply, status: StatusCode, fields: &HeaderMap) {
+    fn annotate(&self, reply: &mut Reply, status: StatusCode, fields: &HeaderMap) {
         let text = |name| headers::text(fields, &name);
         reply.status = status.as_u16();
         reply.message_id = text(headers::MESSAGE_ID).map(str::to_owned).or(reply.message_id.take());

@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 
 use super::{Affinity, Destination, Outbound};
 use crate::{
-    protocol::{AgentName, Code, MessageId, Problem, SessionId, State, claim, excerpt, headers},
+    protocol::{AgentName, Code, MessageId, Problem, SessionId, State, excerpt, headers, stateful},
     transport::Body,
 };
 
@@ -18,7 +18,7 @@ const SESSIONS_ROUTE: &str = "/v1/sessions/";
 const MOST_STORES: usize = 32;
 
 pub fn is_route(path: &str) -> bool {
-    path.starts_with(SESSIONS_ROUTE) || path.starts_with(claim::CALLS_ROUTE)
+    path.starts_with(SESSIONS_ROUTE) || path.starts_with(stateful::CALLS_ROUTE)
 }
 
 impl Outbound {
@@ -56,19 +56,19 @@ impl Outbound {
                 "the sidecar has no route {} {}: use GET or DELETE {SESSIONS_ROUTE}<agent>/<id>, GET {SESSIONS_ROUTE}<agent>/<id>/replay, or GET {}<agent>/<message id>",
                 head.method,
                 excerpt(route),
-                claim::CALLS_ROUTE
+                stateful::CALLS_ROUTE
             );
             Problem::refusal(Code::NotFound, detail)
         };
         let session = route.strip_prefix(SESSIONS_ROUTE);
-        let rest = session.or(route.strip_prefix(claim::CALLS_ROUTE)).unwrap_or_default();
+        let rest = session.or(route.strip_prefix(stateful::CALLS_ROUTE)).unwrap_or_default();
         let (agent, id) = rest.split_once('/').ok_or_else(unknown)?;
         let agent = AgentName::from_route(agent, self.name.namespace())
             .map_err(|fault| Problem::refusal(Code::BadRequest, fault))?;
         let (path, id) = match (&head.method, session, id.strip_suffix("/replay")) {
-            (&Method::GET, None, _) => (claim::CALL_PATH, id),
-            (&Method::GET, Some(_), Some(id)) => (claim::REPLAY_PATH, id),
-            (&Method::GET | &Method::DELETE, Some(_), None) => (claim::SESSION_PATH, id),
+            (&Method::GET, None, _) => (stateful::CALL_PATH, id),
+            (&Method::GET, Some(_), Some(id)) => (stateful::REPLAY_PATH, id),
+            (&Method::GET | &Method::DELETE, Some(_), None) => (stateful::SESSION_PATH, id),
             _ => return Err(unknown()),
         };
         let id = percent_decode_str(id).decode_utf8_lossy();

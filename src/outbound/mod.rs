@@ -1,43 +1,42 @@
-//! The life of a call that this sidecar's agent makes: resolve, pick, sign, send, retry.
+//! The life of a call that this sidecar's agent makes: resolve, classify, bind, pick, sign, send,
+//! retry.
 
-mod a2a;
 mod answer;
 mod call;
 mod callback;
 mod capability;
 mod catalogue;
+mod classify;
 mod envelope;
 mod lookup;
-mod mcp;
+mod options;
+mod owner;
 mod pick;
 mod plan;
-mod protocols;
 mod retry;
 mod routes;
 mod send;
 mod session;
-mod terms;
 mod upstream;
-mod websocket;
 
 use std::sync::Arc;
 
 pub use call::{Affinity, Destination, OutboundCall};
 use http::{HeaderValue, Request, Response};
-use protocols::Kind;
+use options::CallOptions;
 use retry::{Attempts, Failure};
-use terms::Terms;
 use tokio::time::{Instant, sleep_until, timeout_at};
 pub use upstream::Upstream;
 
 use crate::{
+    adapters::{self, Framing},
     config::{Limits, RoutingSettings, Settings},
     identity::Identity,
     protocol::{AgentName, Code, Delivered, Problem, headers, timeout},
     registry::{Directory, Members},
     store::Store,
     telemetry::{Direction, Metrics, Mishap, Span, Tracer},
-    transport::{Body, Buffers, OpenCalls, Payload},
+    transport::{Body, Buffers, OpenCalls, Payload, Tunnel},
 };
 
 pub struct Outbound {
@@ -63,7 +62,7 @@ pub struct Outbound {
     envelopes: Buffers,
     /// Where this sidecar's share of a large agent's instances begins.
     offset: usize,
-    owners: a2a::Owners,
+    owners: owner::Owners,
     retries: metrics::Counter,
 }
 
@@ -87,7 +86,7 @@ impl Outbound {
             serves: settings.agent.port.is_some(),
             buffers: Buffers::new(&limits),
             envelopes: Buffers::new(&limits),
-            owners: a2a::Owners::default(),
+            owners: owner::Owners::default(),
             offset: fastrand::usize(..),
             retries: metrics.counter("reach_retries_total", "Attempts after a call's first.", &[]),
             name,
@@ -116,7 +115,7 @@ impl Outbound {
             Box::pin(self.end_turn(&call, &mut response)).await;
         }
         self.count(call.exists.then_some(&call.to.agent), &response, call.started);
-        self.note_mishap(&call, &response);
+        self.report_mishap(&call, &response);
         Span::end_with(span, response)
     }
 
@@ -130,27 +129,70 @@ impl Outbound {
     async fn carry(&self, call: &mut OutboundCall, body: Body) -> Result<Response<Body>, Problem> {
         let open = self.open.enter()?;
         let limit = call.timeout.unwrap_or(timeout::DEFAULT);
-        let mut members = timeout_at(call.started + limit, self.prepare(call, body))
-            .await
-            .map_err(|_| timeout::exceeded(limit, Delivered::No))??;
+        let prepared = timeout_at(call.started + limit, self.prepare(call, body)).await;
+        let members = prepared.map_err(|_| timeout::exceeded(limit, Delivered::No))??;
+        let response = self.send_with_retries(call, members).await?;
+        classify::translate(call, response.map(|body| body.holding(open))).await
+    }
+
+    /// All that comes before the first attempt.
+    async fn prepare(
+        &self,
+        call: &mut OutboundCall,
+        body: Body,
+    ) -> Result<Arc<Members<Upstream>>, Problem> {
+        let members = self.resolve(call).await?;
+        call.payload = self.read_body(call, body).await?;
+        classify::classify(call, &members).await;
+        self.follow_owner(call, &members).await;
+        classify::follow_session(call, &members)?;
+        if call.keeps_state {
+            Box::pin(self.join_session(call, &members)).await;
+            Box::pin(self.grant_callback(call)).await?;
+        }
+        Ok(members)
+    }
+
+    /// Finds the agent's instances, before any memory is spent on the body.
+    async fn resolve(&self, call: &mut OutboundCall) -> Result<Arc<Members<Upstream>>, Problem> {
+        let members = self.directory.agent(&call.to.agent).await?;
+        call.exists = !members.instances.is_empty();
+        if call.exists {
+            return Ok(members);
+        }
+        let detail = format!(
+            "no instance of {} is registered: check the name and namespace, and that its sidecar is ready",
+            call.to.agent
+        );
+        Err(Problem::refusal(Code::AgentNotFound, detail))
+    }
+
+    async fn read_body(&self, call: &OutboundCall, body: Body) -> Result<Payload, Problem> {
+        match adapters::framing(&call.method, &call.headers) {
+            Some(Framing::Tunnel) => Ok(Payload::Tunnel(Tunnel::default())),
+            Some(Framing::Stream) => Ok(Payload::Stream(body)),
+            None => self.buffers.read(body).await,
+        }
+    }
+
+    async fn send_with_retries(
+        &self,
+        call: &mut OutboundCall,
+        mut members: Arc<Members<Upstream>>,
+    ) -> Result<Response<Body>, Problem> {
         let mut attempts = Attempts::default();
         loop {
             let failure = match self.pick(&members, call, attempts.tried()) {
                 Ok(instance) => {
-                    let terms = Terms::agree(call, instance.record.profile.as_deref())?;
-                    if self.plans_first {
-                        Box::pin(self.require_plan(call, &terms)).await?;
-                    }
-                    match self.attempt(call, &terms, instance).await {
+                    let options = CallOptions::at(call, instance.record.profile.as_deref())?;
+                    self.require_plan(call, &options).await?;
+                    match self.attempt(call, &options, instance).await {
                         Ok(response) => {
-                            if self.plans_first {
-                                Box::pin(self.record_plan(call, &terms)).await;
-                            }
-                            let response = response.map(|body| body.holding(open));
-                            return protocols::adapt_answer(call, response).await;
+                            self.record_plan(call, &options).await;
+                            return Ok(response);
                         }
                         Err(failure) => {
-                            attempts.failed_at(&instance.record, terms.deadline);
+                            attempts.failed_at(&instance.record, options.deadline);
                             failure
                         }
                     }
@@ -166,36 +208,8 @@ impl Outbound {
         }
     }
 
-    /// Finds the agent's instances, and only then spends memory on the body.
-    async fn prepare(
-        &self,
-        call: &mut OutboundCall,
-        body: Body,
-    ) -> Result<Arc<Members<Upstream>>, Problem> {
-        let members = self.directory.agent(&call.to.agent).await?;
-        if members.instances.is_empty() {
-            let detail = format!(
-                "no instance of {} is registered: check the name and namespace, and that its sidecar is ready",
-                call.to.agent
-            );
-            return Err(Problem::refusal(Code::AgentNotFound, detail));
-        }
-        call.exists = true;
-        call.payload = match call.kind {
-            Kind::WebSocket => websocket::begin(call),
-            _ if headers::is_grpc(&call.headers) => Payload::Stream(body),
-            _ => self.buffers.read(body).await?,
-        };
-        self.adapt(call, &members).await?;
-        if call.keeps_state {
-            Box::pin(self.join_session(call, &members)).await;
-            Box::pin(self.grant_callback(call)).await?;
-        }
-        Ok(members)
-    }
-
     /// Tells the console why a call went wrong.
-    fn note_mishap(&self, call: &OutboundCall, response: &Response<Body>) {
+    fn report_mishap(&self, call: &OutboundCall, response: &Response<Body>) {
         if response.status().as_u16() >= 400 {
             self.metrics.mishap(&Mishap {
                 to: &call.to.agent,

@@ -1,16 +1,17 @@
 //! `context.plan_before_execute`: this agent executes only in a context that has seen a plan.
 
-use super::{Outbound, OutboundCall, Terms};
-use crate::protocol::{Code, Intent, Problem, claim, headers};
+use super::{CallOptions, Outbound, OutboundCall};
+use crate::protocol::{Code, Intent, Problem, headers, stateful};
 
 impl Outbound {
     pub(super) async fn require_plan(
         &self,
         call: &OutboundCall,
-        terms: &Terms,
+        options: &CallOptions,
     ) -> Result<(), Problem> {
-        if own_intent(call, terms) != Some(Intent::Execute)
-            || self.store.has_plan(call.context.id).await?
+        if !self.plans_first
+            || own_intent(call, options) != Some(Intent::Execute)
+            || Box::pin(self.store.has_plan(call.context.id)).await?
         {
             return Ok(());
         }
@@ -22,15 +23,16 @@ impl Outbound {
     }
 
     /// For a call that an agent has answered.
-    pub(super) async fn record_plan(&self, call: &OutboundCall, terms: &Terms) {
-        if own_intent(call, terms) == Some(Intent::Plan) {
-            self.store.record_plan(call.context.id).await;
+    pub(super) async fn record_plan(&self, call: &OutboundCall, options: &CallOptions) {
+        if self.plans_first && own_intent(call, options) == Some(Intent::Plan) {
+            Box::pin(self.store.record_plan(call.context.id)).await;
         }
     }
 }
 
 /// A lookup or a callback may fall under a capability's path, but does not have its intent.
-fn own_intent(call: &OutboundCall, terms: &Terms) -> Option<Intent> {
-    let is_ours = claim::is_lookup(&call.path) || call.headers.contains_key(headers::RESULT_STATUS);
-    terms.intent.filter(|_| !is_ours)
+fn own_intent(call: &OutboundCall, options: &CallOptions) -> Option<Intent> {
+    let is_ours =
+        stateful::is_lookup(&call.path) || call.headers.contains_key(headers::RESULT_STATUS);
+    options.intent.filter(|_| !is_ours)
 }

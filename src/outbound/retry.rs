@@ -1,13 +1,13 @@
 //! Decides whether a failed attempt is followed by another. Only a call that provably did not
-//! arrive, that is safe to repeat, or that will meet its own claim is ever sent again.
+//! arrive, that is safe to repeat, or that will meet its own record is ever sent again.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{OutboundCall, Terms};
+use super::{CallOptions, OutboundCall};
 use crate::{
-    protocol::{Code, Delivered, Effect, Problem, claim, timeout},
+    protocol::{Code, Delivered, Effect, Problem, stateful, timeout},
     registry::Record,
 };
 
@@ -24,7 +24,7 @@ const READ_RESENDS: [Duration; 3] =
     [Duration::from_secs(1), Duration::from_secs(2), Duration::from_secs(4)];
 
 /// A moment in which the lost link is noticed, so that the resend does not take it too.
-const CLAIMED_RESENDS: [Duration; 1] = [Duration::from_millis(50)];
+const KEYED_RESENDS: [Duration; 1] = [Duration::from_millis(50)];
 
 pub struct Failure {
     pub problem: Problem,
@@ -38,22 +38,27 @@ impl Failure {
     }
 
     /// Of an attempt at `instance`. A write that may have arrived there is bound to that instance's
-    /// store, where alone a resend is sure to meet its claim.
-    pub fn at(instance: &Record, problem: Problem, call: &mut OutboundCall, terms: &Terms) -> Self {
-        let claimed = claim::is_claimed(terms.intent, &call.message, &call.headers);
-        let store = instance.store_id.as_ref().filter(|_| claimed);
-        if terms.effect == Effect::Write && problem.delivered != Delivered::No {
+    /// store, where alone a resend is sure to meet its record.
+    pub fn at(
+        instance: &Record,
+        problem: Problem,
+        call: &mut OutboundCall,
+        options: &CallOptions,
+    ) -> Self {
+        let keyed = stateful::records_id(options.intent, &call.message, &call.headers);
+        let store = instance.store_id.as_ref().filter(|_| keyed);
+        if options.effect == Effect::Write && problem.delivered != Delivered::No {
             call.bound_to = store.cloned();
-            // The claim may rest on an intent that the next instance's profile would not fill in.
-            call.intent = terms.intent;
+            // The key may rest on an intent that the next instance's profile would not fill in.
+            call.intent = options.intent;
         }
-        Self::lost(problem, terms.effect, store.is_some())
+        Self::lost(problem, options.effect, store.is_some())
     }
 
-    fn lost(problem: Problem, effect: Effect, meets_claim: bool) -> Self {
+    fn lost(problem: Problem, effect: Effect, meets_record: bool) -> Self {
         let resends: &[_] = match effect {
             Effect::Read => &READ_RESENDS,
-            Effect::Write if meets_claim => &CLAIMED_RESENDS,
+            Effect::Write if meets_record => &KEYED_RESENDS,
             Effect::Write => &[],
         };
         Self { problem, resends }
@@ -151,7 +156,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lost_write_that_will_meet_its_claim_is_resent_once() {
+    fn a_lost_write_that_will_meet_its_record_is_resent_once() {
         let lost = Problem::new(Code::AgentFailed, "");
         let (failure, mut attempts) =
             (Failure::lost(lost, Effect::Write, true), Attempts::default());
@@ -170,18 +175,18 @@ mod tests {
     }
 
     #[test]
-    fn a_resend_is_still_claimed_at_an_instance_with_another_profile() {
+    fn a_resend_is_still_keyed_at_an_instance_with_another_profile() {
         let name: AgentName = "demo/bank".parse().unwrap();
         let to = Destination::new(name.clone(), "/pay".parse().unwrap());
         let (head, ()) = http::Request::new(()).into_parts();
         let mut call = OutboundCall::read(head, to, &name, &Limits::default()).unwrap();
         let profile = r#"{"capabilities": [{"name": "pay", "intents": ["execute"]}]}"#;
         let profile: Profile = serde_json::from_str(profile).unwrap();
-        let terms = Terms::agree(&mut call, Some(&profile)).unwrap();
+        let options = CallOptions::at(&mut call, Some(&profile)).unwrap();
         let first =
             Record { store_id: Some("redis".into()), ..Record::new(&name, "bank-0".to_owned()) };
         let lost = Problem::new(Code::AgentFailed, "");
-        assert_eq!(Failure::at(&first, lost, &mut call, &terms).resends, CLAIMED_RESENDS);
-        assert_eq!(Terms::agree(&mut call, None).unwrap().intent, Some(Intent::Execute));
+        assert_eq!(Failure::at(&first, lost, &mut call, &options).resends, KEYED_RESENDS);
+        assert_eq!(CallOptions::at(&mut call, None).unwrap().intent, Some(Intent::Execute));
     }
 }

@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::{Failure, Outbound, OutboundCall, Terms, answer, pick::Instance};
+use super::{CallOptions, Failure, Outbound, OutboundCall, answer, pick::Instance};
 use crate::{
     protocol::{
         self, AgentName, Code, Delivered, Problem, headers,
@@ -28,11 +28,11 @@ impl Outbound {
     pub(super) async fn attempt(
         &self,
         call: &mut OutboundCall,
-        terms: &Terms,
+        options: &CallOptions,
         instance: &Instance,
     ) -> Result<Response<Body>, Failure> {
         let (outstanding, before) = (instance.local.begin(), call.delivered);
-        let result = timeout_at(terms.deadline, self.exchange(call, terms, instance)).await;
+        let result = timeout_at(options.deadline, self.exchange(call, options, instance)).await;
         let problem = match result {
             Ok(Ok(response)) => {
                 if response.status().is_server_error() && !is_replayed(&response) {
@@ -43,19 +43,19 @@ impl Outbound {
                 return Ok(response.map(|body| body.holding(outstanding)));
             }
             Ok(Err(problem)) => problem,
-            Err(_) => protocol::timeout::exceeded(terms.timeout, call.delivered),
+            Err(_) => protocol::timeout::exceeded(options.timeout, call.delivered),
         };
         if matches!(problem.code, Code::Unavailable | Code::AgentFailed | Code::SignatureInvalid) {
             instance.local.failed();
         }
         call.delivered = before.max(problem.delivered);
-        Err(Failure::at(&instance.record, problem, call, terms))
+        Err(Failure::at(&instance.record, problem, call, options))
     }
 
     async fn exchange(
         &self,
         call: &mut OutboundCall,
-        terms: &Terms,
+        options: &CallOptions,
         instance: &Instance,
     ) -> Result<Response<Body>, Problem> {
         let connect = || self.connect(&instance.record.reach_addr, &call.to.agent);
@@ -63,7 +63,7 @@ impl Outbound {
             instance.local.unreachable();
             self.problem(SendError::Connect(error), instance)
         })?;
-        let request = self.sign(call, terms);
+        let request = self.sign(call, options);
         call.delivered = call.delivered.max(Delivered::Unknown);
         let give_back = async {
             if call.payload.is_charged() {
@@ -89,10 +89,10 @@ impl Outbound {
     }
 
     /// Each attempt gets a fresh signature and is told the time that is left.
-    fn sign(&self, call: &mut OutboundCall, terms: &Terms) -> Request<Body> {
+    fn sign(&self, call: &mut OutboundCall, options: &CallOptions) -> Request<Body> {
         let mut fields = http::HeaderMap::with_capacity(call.headers.len() + 12);
         fields.extend(call.headers.iter().map(|(name, value)| (name.clone(), value.clone())));
-        let left = terms.deadline.saturating_duration_since(Instant::now());
+        let left = options.deadline.saturating_duration_since(Instant::now());
         fields.insert(headers::VERSION, HeaderValue::from_static(protocol::VERSION));
         fields.insert(headers::FROM, self.from.clone());
         fields.insert(headers::FROM_INSTANCE, self.from_instance.clone());
@@ -101,30 +101,30 @@ impl Outbound {
         fields.insert(headers::MESSAGE_ID, call.message.header());
         fields.insert(
             headers::TIMEOUT_MS,
-            (left.as_millis() as u64 + 1).min(terms.timeout.as_millis() as u64).into(),
+            (left.as_millis() as u64 + 1).min(options.timeout.as_millis() as u64).into(),
         );
         fields.insert(
             headers::BODY_HASH,
             call.payload.bytes().map_or(signature::STREAM, |b| signature::body_hash(b)),
         );
-        if let Some(intent) = terms.intent {
+        if let Some(intent) = options.intent {
             fields.insert(headers::INTENT, HeaderValue::from_static(intent.as_str()));
         }
-        if let Some(capability) = &terms.capability {
+        if let Some(capability) = &options.capability {
             fields.insert(headers::CAPABILITY, capability.clone());
         }
-        if terms.checks_lock {
+        if options.checks_lock {
             fields.insert(headers::CHECK_LOCK, HeaderValue::from_static("true"));
         }
         let signed =
-            Signed { method: &call.method, target: terms.target.as_str(), headers: &fields };
+            Signed { method: &call.method, target: options.target.as_str(), headers: &fields };
         let signature =
             self.identity.keys().sign(signed, protocol::unix_seconds(SystemTime::now()));
         fields.insert(headers::SIGNATURE, signature);
 
         let mut request = Request::new(call.payload.body());
         *request.method_mut() = call.method.clone();
-        *request.uri_mut() = terms.target.clone().into();
+        *request.uri_mut() = options.target.clone().into();
         *request.headers_mut() = fields;
         request
     }

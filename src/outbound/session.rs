@@ -1,6 +1,6 @@
 //! A caller's share of a session: its id, and the instance that its turns prefer.
 //!
-//! The instance of the last turn is noted in the caller's store. Without a note the session's id
+//! The instance of the last turn is an affinity entry in the caller's store. Without one the session's id
 //! decides, so replicas of a caller that share no store still choose alike.
 
 use std::time::Duration;
@@ -9,18 +9,18 @@ use http::Response;
 
 use super::{Affinity, Outbound, OutboundCall, Upstream};
 use crate::{
-    protocol::{Delivered, SessionId, State, claim, headers},
+    protocol::{Delivered, SessionId, State, headers, stateful},
     registry::Members,
     store::{self, TurnState},
     transport::Body,
 };
 
 /// Outlasts an idle session, and the longest turn before it.
-const NOTE_LIFE: Duration = Duration::from_secs(45 * 60);
+const AFFINITY_LIFE: Duration = Duration::from_secs(45 * 60);
 
 /// In a call's extensions: the instance that the store has for its session.
 #[derive(Clone)]
-struct Noted(String);
+struct LastInstance(String);
 
 impl Outbound {
     pub(super) async fn join_session(&self, call: &mut OutboundCall, members: &Members<Upstream>) {
@@ -34,8 +34,8 @@ impl Outbound {
         if !matches!(call.to.affinity, Affinity::Any) {
             return;
         }
-        let name = note_name(call, &id);
-        let noted = self.store.renew_affinity(&name, NOTE_LIFE).await.unwrap_or_default();
+        let name = entry_name(call, &id);
+        let last = self.store.renew_affinity(&name, AFFINITY_LIFE).await.unwrap_or_default();
         let ready = members
             .instances
             .iter()
@@ -43,11 +43,11 @@ impl Outbound {
         let ready = ready.map(|instance| &instance.record.instance_id);
         let known = |id: &&String| members.instances.iter().any(|i| i.record.instance_id == **id);
         let drawn = || ready.max_by_key(|instance| store::digest(&[id.as_str(), instance]));
-        if let Some(instance) = noted.as_ref().filter(known).or_else(drawn) {
+        if let Some(instance) = last.as_ref().filter(known).or_else(drawn) {
             call.to.affinity = Affinity::Prefer(instance.clone());
         }
-        if let Some(noted) = noted {
-            call.extensions.insert(Noted(noted));
+        if let Some(last) = last {
+            call.extensions.insert(LastInstance(last));
         }
     }
 
@@ -56,7 +56,7 @@ impl Outbound {
         let Some(id) = session(call).filter(|id| !id.asks_for_new()) else { return };
         let fields = response.headers_mut();
         fields.entry(headers::SESSION_ID).or_insert(id.header());
-        if claim::is_lookup(&call.path) {
+        if stateful::is_lookup(&call.path) {
             return;
         }
         let state = match (fields.contains_key(headers::ERROR), call.delivered) {
@@ -70,15 +70,15 @@ impl Outbound {
             let turns = self.metrics.counter("reach_session_calls_total", help, &labels);
             turns.increment((each == state).into());
         }
-        let noted = call.extensions.get().map(|Noted(instance)| instance.as_str());
+        let last = call.extensions.get().map(|LastInstance(instance)| instance.as_str());
         // Any replica may replay an answer, so that tells nothing of where the session lives.
         if let Some(instance) = headers::text(fields, &headers::INSTANCE)
             && state == TurnState::Answered
             && !fields.contains_key(headers::REPLAYED)
-            && noted != Some(instance)
+            && last != Some(instance)
         {
             // A failure is logged where it happens, and costs only affinity.
-            let _ = self.store.set_affinity(&note_name(call, &id), instance, NOTE_LIFE).await;
+            let _ = self.store.set_affinity(&entry_name(call, &id), instance, AFFINITY_LIFE).await;
         }
     }
 }
@@ -87,6 +87,6 @@ fn session(call: &OutboundCall) -> Option<SessionId> {
     headers::parse(&call.headers, &headers::SESSION_ID).ok()?
 }
 
-fn note_name<'c>(call: &'c OutboundCall, id: &'c SessionId) -> [&'c str; 3] {
+fn entry_name<'c>(call: &'c OutboundCall, id: &'c SessionId) -> [&'c str; 3] {
     ["session", call.to.agent.as_str(), id.as_str()]
 }

@@ -35,6 +35,18 @@ pub struct Attempt<'a> {
     pub intent: Option<Intent>,
     pub method: &'a Method,
     pub path: &'a RoutePath,
+    /// The path as the agent will get it.
+    pub spelled: &'a str,
+}
+
+impl Attempt<'_> {
+    /// The path as a strict server reads it, if that may be something else than a lax one does.
+    /// One that the profile spells out means one thing only.
+    fn strict_path(&self) -> Option<String> {
+        let is_declared = self.capability.is_some_and(|declared| declared.spells(self.spelled));
+        Some(RoutePath::strictly(self.spelled))
+            .filter(|strict| !is_declared && strict != self.path.as_str())
+    }
 }
 
 impl Access {
@@ -94,7 +106,14 @@ impl Access {
     pub async fn authorize(&self, attempt: Attempt<'_>, profile: &Profile) -> Result<(), Problem> {
         self.check_claims(attempt, profile)?;
         let Some(rego) = &self.rego else { return Ok(()) };
-        Box::pin(rego.decide(self.input(attempt))).await.map_err(|denial| {
+        let decide = async {
+            rego.decide(self.input(attempt, attempt.path.as_str())).await?;
+            match attempt.strict_path() {
+                Some(path) => rego.decide(self.input(attempt, &path)).await,
+                None => Ok(()),
+            }
+        };
+        Box::pin(decide).await.map_err(|denial| {
             let (own, caller) = (&self.own, attempt.caller.name);
             forbid(format!(
                 "{caller} may not call {}: {denial}: see policy.rego of {own}",
@@ -133,7 +152,8 @@ impl Access {
     }
 
     /// Rego's `input`. A call outside any capability counts as a write unless HTTP says it is safe.
-    fn input(&self, Attempt { caller, capability, intent, method, path }: Attempt<'_>) -> Value {
+    fn input(&self, attempt: Attempt<'_>, path: &str) -> Value {
+        let Attempt { caller, capability, intent, method, .. } = attempt;
         let roles: Vec<&str> =
             self.roles_of(caller.name).filter(|_| caller.claims.is_none()).collect();
         let reads = method.is_safe() && !intent.is_some_and(Intent::has_side_effect);
@@ -150,7 +170,7 @@ impl Access {
             },
             "intent": intent,
             "method": method.as_str().to_ascii_uppercase(),
-            "path": path.as_str(),
+            "path": path,
         })
     }
 
@@ -187,9 +207,10 @@ mod tests {
                 intent: None,
                 method: &Method::GET,
                 path: &path,
+                spelled: "/",
             };
             assert_eq!(access.authorize(attempt, &profile).await.is_ok(), allowed, "{token:?}");
-            assert_eq!(access.input(attempt)["caller"]["roles"] == json!([]), token.is_some());
+            assert_eq!(access.input(attempt, "/")["caller"]["roles"] == json!([]), token.is_some());
         }
     }
 }

@@ -6,10 +6,11 @@ use bytes::Bytes;
 use jsonschema::{ValidationError, Validator, error::ValidationErrorKind, paths::LocationSegment};
 use serde_json::{Value, json};
 
-use super::json::{JsonReader, SMALL};
+use super::json::JsonReader;
 use crate::{
     config::compile_schema,
     protocol::{Capability, Code, Problem, Profile},
+    transport::SMALL,
 };
 
 /// Enough for a caller to mend a body in one go, without flooding the answer.
@@ -84,7 +85,7 @@ impl Contract {
             return self.check(&json!({}), true);
         }
         let (contract, small) = (self.clone(), body.len() <= SMALL);
-        reader.judge(body, move |value| contract.check(&value?, small)).await?
+        reader.judge(body, move |value| contract.check(&value?, small)).await
     }
 
     /// Whether answers are to be read before they are passed on.

@@ -11,10 +11,8 @@ use tokio::sync::Semaphore;
 use crate::{
     config::Limits,
     protocol::{Code, Problem, excerpt},
+    transport::{SMALL, offload},
 };
-
-/// Work on a body up to this size is shorter than a trip to another thread is worth.
-pub const SMALL: usize = 16 << 10;
 
 /// serde_json stops one level short of the 128 that we allow, so a fresh parser takes over here.
 const RELAY_DEPTH: usize = 100;
@@ -38,19 +36,17 @@ impl JsonReader {
         &self,
         body: &Bytes,
         judge: impl FnOnce(Result<Value, Problem>) -> T + Send + 'static,
-    ) -> Result<T, Problem> {
+    ) -> T {
         if body.len() <= SMALL {
-            return Ok(judge(self.parse(body)));
+            return judge(self.parse(body));
         }
         let turn = self.large.clone().acquire_owned().await;
         let (reader, body) = (self.clone(), body.clone());
-        let work = move || {
+        offload(body.len(), move || {
             let _turn = turn;
             judge(reader.parse(&body))
-        };
-        tokio::task::spawn_blocking(work).await.map_err(|error| {
-            Problem::refusal(Code::Unavailable, format!("the body could not be checked: {error}"))
         })
+        .await
     }
 
     fn parse(&self, body: &[u8]) -> Result<Value, Problem> {

@@ -55,7 +55,7 @@ impl Inspector {
     ) -> Inspection {
         let (inspector, contract, text) = (self.clone(), contract.clone(), body.clone());
         let judge = move |json: Result<Value, _>| inspector.judge(&contract, json.ok(), &text);
-        reader.judge(body, judge).await.unwrap_or_default()
+        reader.judge(body, judge).await
     }
 
     fn judge(&self, contract: &Contract, json: Option<Value>, body: &[u8]) -> Inspection {

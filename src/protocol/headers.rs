@@ -47,15 +47,13 @@ names! {
     CALL_STATE "call-state",
     /// On a callback: the status of the answer that it carries.
     RESULT_STATUS "result-status",
-    /// Between sidecars: this call's context may be locked by an exclusive capability.
+    /// For older sidecars, which look for an exclusive capability's lock only when asked.
     CHECK_LOCK "check-lock",
 }
 
 pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 pub const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
-
-pub const WEBSOCKET: HeaderValue = HeaderValue::from_static("websocket");
 
 /// Those whose values differ from each call to the next.
 pub static ONE_OFF: [HeaderName; 5] = [CONTEXT_ID, MESSAGE_ID, TRACEPARENT, BODY_HASH, SIGNATURE];
@@ -160,6 +158,19 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     if wants_trailers {
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
     }
+}
+
+/// Makes the headers of an agent's answer fit to leave: it may not speak for its sidecar.
+pub fn clean_answer(headers: &mut HeaderMap) {
+    strip_hop_by_hop(headers);
+    remove_where(headers, |name| is_reserved(name) && name != SUPPORTED_INTENTS);
+}
+
+/// Removes the headers that speak of a body's exact bytes, once those have changed.
+pub fn forget_bytes(headers: &mut HeaderMap) {
+    remove_where(headers, |name| {
+        matches!(name.as_str(), "content-length" | "content-digest" | "repr-digest")
+    });
 }
 
 /// HTTP/2 lets a client split `Cookie`. HTTP/1 allows only one line, so servers read only one.

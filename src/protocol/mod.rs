@@ -1,7 +1,6 @@
 //! What sidecars say to agents and to each other: names, headers, signatures, profiles and
 //! errors. Nothing here does I/O, so every rule can be tested as a plain function.
 
-pub mod claim;
 pub mod copied;
 pub mod discovery;
 pub mod envelope;
@@ -14,6 +13,7 @@ mod profile;
 pub mod route;
 pub mod signature;
 mod state;
+pub mod stateful;
 mod task;
 pub mod timeout;
 mod traceparent;

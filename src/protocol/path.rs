@@ -37,6 +37,18 @@ impl RoutePath {
         self.0.is_empty()
     }
 
+    /// Whether `path`, which has no escapes, is a spelling of this.
+    pub fn is_spelled(&self, path: &str) -> bool {
+        self.0.eq_ignore_ascii_case(path.trim_end_matches('/'))
+    }
+
+    /// `path` as a strict server reads it: decoded, but for slashes, and otherwise as it came.
+    pub fn strictly(path: &str) -> String {
+        let path = path.strip_suffix('/').filter(|rest| !rest.is_empty()).unwrap_or(path);
+        let decoded = |segment| percent_decode_str(segment).decode_utf8_lossy().replace('/', "%2F");
+        path.split('/').map(decoded).collect::<Vec<_>>().join("/")
+    }
+
     /// Whether this is `base` or lies below it.
     pub fn is_within(&self, base: &Self) -> bool {
         self.0.strip_prefix(&base.0).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))

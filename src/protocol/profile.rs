@@ -66,7 +66,9 @@ pub struct RateLimit {
     pub per_context_per_minute: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Effect {
     Read,
@@ -160,10 +162,27 @@ impl Profile {
 
     /// The same, as a position in [`Self::listed`].
     pub fn capability_index_at(&self, path: &RoutePath) -> Option<usize> {
+        self.closest(path, None).map(|(index, _)| index)
+    }
+
+    /// The positions of the capabilities that some server might take a path for, the laxest
+    /// server's first. One that is stricter passes over those that the path is not `spelled` as.
+    pub fn readings(&self, path: &RoutePath, spelled: &str) -> impl Iterator<Item = usize> {
+        let wider = move |(_, base): &(usize, &Base)| match base.is_spelled(spelled) {
+            true => None,
+            false => self.closest(path, Some(base.rank())),
+        };
+        std::iter::successors(self.closest(path, None), wider).map(|(index, _)| index)
+    }
+
+    /// The most specific base that covers `path`, of those that rank `below` a given one.
+    fn closest(&self, path: &RoutePath, below: Option<Rank>) -> Option<(usize, &Base)> {
         // `max_by_key` takes the last of equals, and the first listed should win.
-        let ranked = self.listed().iter().enumerate().rev();
-        let fits = ranked.filter_map(|(index, capability)| Some((index, capability.fit(path)?)));
-        fits.max_by_key(|(_, fit)| *fit).map(|(index, _)| index)
+        let listed = self.listed().iter().enumerate().rev();
+        let bases = listed.flat_map(|(index, each)| each.bases().iter().map(move |b| (index, b)));
+        bases
+            .filter(|(_, base)| base.covers(path) && below.is_none_or(|rank| base.rank() < rank))
+            .max_by_key(|(_, base)| base.rank())
     }
 
     pub fn capability_named(&self, name: &str) -> Option<&Capability> {
@@ -173,6 +192,11 @@ impl Profile {
     /// The position of the MCP tool with this name.
     pub fn tool_index(&self, name: &str) -> Option<usize> {
         self.listed().iter().position(|each| each.is_tool() && each.name == name)
+    }
+
+    /// The tool of this name, if `endpoint` is where the agent's tools are.
+    pub fn tool_at(&self, endpoint: &Capability, name: &str) -> Option<usize> {
+        self.tool_index(name).filter(|_| endpoint.protocol == Some(Protocol::Mcp))
     }
 
     /// Where a call to `/` with this intent goes: the only capability that lists it.
@@ -230,30 +254,65 @@ impl Capability {
         Err(Problem::refusal(Code::IntentNotSupported, detail))
     }
 
-    /// How specifically this capability covers `path`, if at all.
-    fn fit(&self, path: &RoutePath) -> Option<(bool, usize)> {
-        let bases = self.scope.0.get_or_init(|| self.bases()).iter();
-        let covering =
-            bases.filter(|(base, exact)| if *exact { path == base } else { path.is_within(base) });
-        covering.map(|(base, exact)| (*exact, base.as_str().len())).max()
+    /// Whether `path` lies at or below one of its paths other than the root.
+    pub fn is_above(&self, path: &RoutePath) -> bool {
+        self.bases().iter().any(|base| !base.path.is_root() && path.is_within(&base.path))
     }
 
-    fn bases(&self) -> Vec<(RoutePath, bool)> {
-        if self.is_tool() {
-            return Vec::new();
-        }
-        let main = self.path.clone().unwrap_or_else(|| self.call_path());
-        let base = |path: &String| {
-            let subtree = path.strip_suffix("/*");
-            Some((RoutePath::parse(subtree.unwrap_or(path)).ok()?, subtree.is_none()))
-        };
-        std::iter::once(&main).chain(&self.other_paths).filter_map(base).collect()
+    /// Whether `path` is one of its exact paths, letter for letter.
+    pub fn spells(&self, path: &str) -> bool {
+        self.bases().iter().any(|base| base.is_exact && base.is_spelled(path))
+    }
+
+    fn bases(&self) -> &[Base] {
+        self.scope.0.get_or_init(|| {
+            let main = self.path.clone().unwrap_or_else(|| self.call_path());
+            let paths = std::iter::once(&main).chain(&self.other_paths);
+            paths.filter(|_| !self.is_tool()).filter_map(|path| Base::of(path)).collect()
+        })
     }
 }
 
-/// A capability's paths in matching form, and whether each is exact, worked out on first use.
+/// One of a capability's paths, in matching form.
+#[derive(Debug)]
+struct Base {
+    path: RoutePath,
+    spelling: String,
+    is_exact: bool,
+}
+
+/// An exact path outranks a subtree, and a deep subtree a shallow one.
+type Rank = (bool, usize);
+
+impl Base {
+    fn of(path: &str) -> Option<Self> {
+        let subtree = path.strip_suffix("/*");
+        let spelling = subtree.unwrap_or(path).to_owned();
+        Some(Self {
+            path: RoutePath::parse(&spelling).ok()?,
+            spelling,
+            is_exact: subtree.is_none(),
+        })
+    }
+
+    fn rank(&self) -> Rank {
+        (self.is_exact, self.path.as_str().len())
+    }
+
+    fn covers(&self, path: &RoutePath) -> bool {
+        if self.is_exact { *path == self.path } else { path.is_within(&self.path) }
+    }
+
+    /// Whether it covers `path` letter for letter.
+    fn is_spelled(&self, path: &str) -> bool {
+        let rest = path.strip_prefix(&self.spelling);
+        rest.is_some_and(|rest| rest.is_empty() || (!self.is_exact && rest.starts_with('/')))
+    }
+}
+
+/// A capability's bases, worked out on first use.
 #[derive(Debug, Default)]
-pub(crate) struct Scope(OnceLock<Vec<(RoutePath, bool)>>);
+pub(crate) struct Scope(OnceLock<Vec<Base>>);
 
 /// A clone may be given another path, so it starts empty.
 impl Clone for Scope {
@@ -288,5 +347,14 @@ mod tests {
         assert_eq!([at("/"), at("/filesx"), at("/admin/x")], ["all"; 3]);
         assert_eq!([at("//ADMIN/"), at("/%61dmin"), at("/admin;x")], ["Admin"; 3]);
         assert_eq!([at("/files/"), at("/files/a/b")], ["index", "files"]);
+
+        let readings =
+            |path| Vec::from_iter(profile.readings(&RoutePath::parse(path).unwrap(), path));
+        assert_eq!([readings("/Admin"), readings("/files/A"), readings("/x")], [[3], [1], [0]]);
+        assert_eq!(
+            [readings("/admin"), readings("/files/"), readings("/files%2Fa")],
+            [[3, 0], [2, 1], [1, 0]]
+        );
+        assert_eq!(readings("/FILES"), [2, 1, 0]);
     }
 }

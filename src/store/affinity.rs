@@ -1,4 +1,5 @@
-//! Small facts that an agent's replicas share, such as which instance owns a task.
+//! Affinity entries: what an agent's replicas agree on about where a session, a task or a message
+//! id belongs.
 
 use std::time::Duration;
 
@@ -6,13 +7,20 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Store, StoreError,
-    batch::{Batch, Op, Test},
+    batch::{Batch, Op, Replies, Test},
     digest, encode, idempotency,
 };
 use crate::protocol::ContextId;
 
+/// The stored names of a task's replica and of its subject.
+const OWNER: &str = "a2a-owner";
+const HOLDER: &str = "a2a-holder";
+
+/// Counted from a task's latest use. It is long, since a task may wait for a person.
+const OWNED_FOR: Duration = Duration::from_secs(24 * 3600);
+
 #[derive(Serialize, Deserialize)]
-struct Note {
+struct Entry {
     value: String,
 }
 
@@ -25,40 +33,89 @@ impl Store {
         life: Duration,
     ) -> Result<(), StoreError> {
         let mut batch = Batch::default();
-        let note = encode(&Note { value: value.to_owned() });
-        batch.add(self.key("note", &digest(name)), Op::cache(note, life));
+        let entry = encode(&Entry { value: value.to_owned() });
+        batch.add(self.affinity_key(name), Op::cache(entry, life));
         self.run(batch).await.map(drop)
     }
 
     pub async fn affinity(&self, name: &[&str]) -> Result<Option<String>, StoreError> {
         let mut batch = Batch::default();
-        let note = batch.add(self.key("note", &digest(name)), Op::Get);
-        Ok(self.run(batch).await?.record::<Note>(note).map(|note| note.value))
+        let entry = batch.add(self.affinity_key(name), Op::Get);
+        Ok(self.run(batch).await?.record::<Entry>(entry).map(|entry| entry.value))
     }
 
-    /// Reads a note, and keeps it for `life` from now.
+    /// Reads an entry, and keeps it for `life` from now.
     pub async fn renew_affinity(
         &self,
         name: &[&str],
         life: Duration,
     ) -> Result<Option<String>, StoreError> {
-        let (key, mut batch) = (self.key("note", &digest(name)), Batch::default());
+        let (key, mut batch) = (self.affinity_key(name), Batch::default());
         batch.add(&key, Op::Expire { life });
-        let note = batch.add(key, Op::Get);
-        Ok(self.run(batch).await?.record::<Note>(note).map(|note| note.value))
+        let entry = batch.add(key, Op::Get);
+        Ok(self.run(batch).await?.record::<Entry>(entry).map(|entry| entry.value))
     }
 
-    /// Notes `value` for as long as a claim lasts, unless the note exists. Gives what it then says.
+    /// Keeps `value` for as long as a message id, unless the entry exists. Gives what it then says.
     pub async fn bind_affinity(&self, name: &[&str], value: &str) -> Result<String, StoreError> {
-        let (key, mut batch) = (self.key("note", &digest(name)), Batch::durable());
-        let note = Op::set(encode(&Note { value: value.to_owned() }), idempotency::CLAIM_LIFE);
-        batch.when([(key.clone(), Test::Absent)], |batch| batch.add(&key, note));
-        let note = batch.add(key, Op::Get);
-        let note = self.run(batch).await?.record::<Note>(note);
-        note.map(|note| note.value).ok_or_else(|| StoreError::unsent("a note cannot be read"))
+        let (key, mut batch) = (self.affinity_key(name), Batch::durable());
+        let entry = Op::set(encode(&Entry { value: value.to_owned() }), idempotency::CLAIM_LIFE);
+        batch.when([(key.clone(), Test::Absent)], |batch| batch.add(&key, entry));
+        let entry = batch.add(key, Op::Get);
+        let entry = self.run(batch).await?.record::<Entry>(entry);
+        entry
+            .map(|entry| entry.value)
+            .ok_or_else(|| StoreError::unsent("an affinity entry cannot be read"))
     }
 
-    /// A plan that cannot be noted is not refused: the `execute` after it will be.
+    /// Records the instance that has these tasks or conversations, and the subject that holds them.
+    pub async fn set_owner(
+        &self,
+        keys: impl Iterator<Item = &String>,
+        instance: &str,
+        holder: Option<&str>,
+    ) -> Result<(), StoreError> {
+        let mut batch = Batch::default();
+        for key in keys {
+            for (kind, value) in
+                holder.map(|holder| (HOLDER, holder)).into_iter().chain([(OWNER, instance)])
+            {
+                let entry = encode(&Entry { value: value.to_owned() });
+                batch.add(self.affinity_key(&[kind, key]), Op::cache(entry, OWNED_FOR));
+            }
+        }
+        self.run_if_any(batch).await.map(drop)
+    }
+
+    pub async fn owner(&self, key: &str) -> Result<Option<String>, StoreError> {
+        self.affinity(&[OWNER, key]).await
+    }
+
+    /// The subject that holds each of these, which it then does for longer.
+    pub async fn holders(
+        &self,
+        keys: impl Iterator<Item = &String>,
+    ) -> Result<Vec<Option<String>>, StoreError> {
+        let mut batch = Batch::default();
+        let read = |key: &String| {
+            let key = self.affinity_key(&[HOLDER, key]);
+            batch.add(&key, Op::Expire { life: OWNED_FOR });
+            batch.add(key, Op::Get)
+        };
+        let slots: Vec<_> = keys.map(read).collect();
+        let replies = self.run_if_any(batch).await?;
+        Ok(slots.into_iter().map(|slot| Some(replies.record::<Entry>(slot)?.value)).collect())
+    }
+
+    async fn run_if_any(&self, batch: Batch) -> Result<Replies, StoreError> {
+        if batch.steps.is_empty() { Ok(Replies(Vec::new())) } else { self.run(batch).await }
+    }
+
+    fn affinity_key(&self, name: &[&str]) -> String {
+        self.key("note", &digest(name))
+    }
+
+    /// A plan that cannot be recorded is not refused: the `execute` after it will be.
     pub async fn record_plan(&self, context: ContextId) {
         let _ =
             self.set_affinity(&["plan", &context.to_string()], "", idempotency::CLAIM_LIFE).await;

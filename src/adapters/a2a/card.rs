@@ -47,10 +47,6 @@ const REST_ROUTES: [&str; 8] = [
 
 const GRPC_SERVICES: [&str; 2] = ["/lf.a2a.v1.A2AService/*", "/a2a.v1.A2AService/*"];
 
-pub fn is_grpc_method(path: &str) -> bool {
-    GRPC_SERVICES.iter().any(|service| path.starts_with(service.trim_end_matches('*')))
-}
-
 /// Tells a card, even a faulty one, from the page of a server that answers every path.
 pub fn is_meant_as_one(page: &[u8]) -> bool {
     let marks = ["skills", "protocolVersion", "preferredTransport", "defaultInputModes"];

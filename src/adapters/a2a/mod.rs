@@ -1,22 +1,53 @@
 //! A2A 0.3 and 1.0, over JSON-RPC and HTTP+JSON: agent cards, and the ids inside messages.
 
 pub mod card;
-mod message;
+mod classify;
 mod references;
 
-pub use message::{Call, ThreadFinder, with_rpc_id};
-pub use references::references;
-use serde::{Deserialize, Serialize};
+pub use classify::{A2a, digest};
+use futures_util::future::BoxFuture;
+use http::{Response, StatusCode};
 
-/// One sidecar's answer to another that asks which replica owns a task or a conversation.
-#[derive(Serialize, Deserialize)]
-pub struct Owner {
-    pub instance: Option<String>,
-    /// Whether the answer speaks for every replica.
-    pub shared: bool,
-}
+use super::{
+    adapter::{Adapter, Caller},
+    operation::References,
+};
+use crate::{
+    protocol::{Code, Delivered, Problem, headers},
+    transport::{Body, offload},
+};
 
-impl Owner {
-    /// Its query is the key of the task or conversation.
-    pub const PATH: &str = "/.well-known/agent-reach/a2a-owner";
+/// Cards run to a few KiB; this one is held in memory while it is rewritten.
+const LARGEST_CARD: usize = 1 << 20;
+
+impl Adapter for A2a {
+    /// Leads a card's URLs back through the caller's sidecar.
+    fn translate_answer<'a>(
+        &self,
+        response: Response<Body>,
+        Caller { agent, base, .. }: Caller<'a>,
+    ) -> BoxFuture<'a, Result<Response<Body>, Problem>> {
+        Box::pin(async move {
+            if response.status() != StatusCode::OK {
+                return Ok(response);
+            }
+            let (mut head, body) = response.into_parts();
+            let card = match body.bytes(LARGEST_CARD).await {
+                Ok(card) => offload(card.len(), move || card::reroute(&card, &base)).await,
+                Err(error) => {
+                    Err(format!("it cannot be read within {LARGEST_CARD} bytes: {error}"))
+                }
+            };
+            let card = card.map_err(|why| {
+                let detail = format!("the A2A card of {agent} needs mending: {why}");
+                Problem::new(Code::AgentFailed, detail).with_delivered(Delivered::Yes)
+            })?;
+            headers::forget_bytes(&mut head.headers);
+            Ok(Response::from_parts(head, card.into()))
+        })
+    }
+
+    fn created(&self, message: &[u8]) -> References {
+        references::created(message).unwrap_or_default()
+    }
 }

@@ -6,19 +6,21 @@ use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header,
 };
 use http_body_util::BodyExt;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    VERSION_HEADER,
-    judge::TOOL_CALL,
-    session,
-    tools::{Tool, header_text, mirrored},
+    classify::{TOOL_CALL, header_text},
+    tools::{Tool, mirrored},
 };
 use crate::{
-    adapters::events::Messages,
+    adapters::{events::Messages, json},
     protocol::{Capability, excerpt, headers},
-    transport::{AgentClient, Body, SendError},
+    transport::{AgentClient, Body, SendError, offload},
 };
+
+pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
+pub const VERSION_HEADER: &str = "mcp-protocol-version";
 
 const STATELESS: &str = "2026-07-28";
 
@@ -54,21 +56,49 @@ pub async fn list_tools(agent: &AgentClient, path: &str) -> Result<Vec<Tool>, Fa
 pub async fn call_tool(
     agent: &AgentClient,
     tool: &Capability,
-    arguments: Value,
+    arguments: Bytes,
     mut fields: HeaderMap,
-) -> Result<Value, Failure> {
+) -> Result<Box<RawValue>, Failure> {
     headers::remove_where(&mut fields, |name| {
         ["mcp-", "content-", "accept", "expect"].iter().any(|own| name.as_str().starts_with(own))
     });
     let opened = Client::open(agent, &tool.call_path(), fields).await;
     let mut client = opened.map_err(|failure| SendError::NotSent(failure.into()))?;
     client.set("mcp-name", &header_text(&tool.name));
-    for (name, text) in tool.input_schema.iter().flat_map(|schema| mirrored(schema, &arguments)) {
-        client.set(&name, &text);
-    }
-    let result = client.ask(TOOL_CALL, json!({"name": tool.name, "arguments": arguments})).await;
+    let (tool, envelope) = (tool.clone(), client.envelope(TOOL_CALL, json!({"name": tool.name})));
+    let write = move |arguments: Bytes| {
+        let arguments: &RawValue = serde_json::from_slice(&arguments).unwrap_or(RawValue::NULL);
+        let mirrors = tool.input_schema.map(|schema| mirrored(&schema, arguments));
+        (envelope.with_arguments(arguments), mirrors.unwrap_or_default())
+    };
+    let (request, mirrors) = offload(arguments.len(), move || write(arguments)).await;
+    mirrors.iter().for_each(|(name, text)| client.set(name, text));
+    let result = client.exchange(request).await;
     client.close().await;
     result
+}
+
+#[derive(Serialize)]
+struct Envelope<P> {
+    jsonrpc: &'static str,
+    id: u64,
+    method: &'static str,
+    params: P,
+}
+
+impl Envelope<Value> {
+    /// The arguments go as the caller wrote them, so that a large number keeps every digit.
+    fn with_arguments(self, arguments: &RawValue) -> Bytes {
+        #[derive(Serialize)]
+        struct Params<'a> {
+            #[serde(flatten)]
+            rest: Value,
+            arguments: &'a RawValue,
+        }
+        let Self { jsonrpc, id, method, params } = self;
+        let params = Params { rest: params, arguments };
+        json::into_bytes(json::raw(&Envelope { jsonrpc, id, method, params }))
+    }
 }
 
 struct Client<'a> {
@@ -130,7 +160,13 @@ impl<'a> Client<'a> {
         Err(Failure::Malformed(format!("it lists over {MOST_TOOLS} tools or {MOST_PAGES} pages")))
     }
 
-    async fn ask(&mut self, method: &str, mut params: Value) -> Result<Value, Failure> {
+    async fn ask(&mut self, method: &'static str, params: Value) -> Result<Value, Failure> {
+        let request = json::into_bytes(json::raw(&self.envelope(method, params)));
+        let result = self.exchange(request).await?;
+        serde_json::from_str(result.get()).map_err(|error| Failure::Malformed(error.to_string()))
+    }
+
+    fn envelope(&mut self, method: &'static str, mut params: Value) -> Envelope<Value> {
         if self.is_stateless {
             self.set("mcp-method", method);
             params["_meta"] = json!({
@@ -140,12 +176,13 @@ impl<'a> Client<'a> {
             });
         }
         self.last_id += 1;
-        let request =
-            json!({"jsonrpc": "2.0", "id": self.last_id, "method": method, "params": params});
-        let response = self.send(Method::POST, request.to_string().into()).await?;
-        if let Some(id) = response.headers().get(session::HEADER).filter(|_| method == "initialize")
-        {
-            self.fields.insert(session::HEADER, id.clone());
+        Envelope { jsonrpc: "2.0", id: self.last_id, method, params }
+    }
+
+    async fn exchange(&mut self, request: Bytes) -> Result<Box<RawValue>, Failure> {
+        let response = self.send(Method::POST, request).await?;
+        if let Some(id) = response.headers().get(SESSION_HEADER).filter(|_| !self.is_stateless) {
+            self.fields.entry(SESSION_HEADER).or_insert(id.clone());
         }
         outcome(response).await
     }
@@ -170,7 +207,7 @@ impl<'a> Client<'a> {
     }
 
     async fn close(mut self) {
-        if self.fields.contains_key(session::HEADER) {
+        if self.fields.contains_key(SESSION_HEADER) {
             // The server expires a session that it will not let us end.
             self.send(Method::DELETE, Bytes::new()).await.ok();
         }
@@ -184,25 +221,31 @@ impl<'a> Client<'a> {
 }
 
 /// The result of a request, past any notifications that the server streams ahead of it.
-async fn outcome(response: Response<Body>) -> Result<Value, Failure> {
+async fn outcome(response: Response<Body>) -> Result<Box<RawValue>, Failure> {
     let read = |message: Vec<u8>| {
-        let mut message: serde_json::Map<_, _> = serde_json::from_slice(&message).ok()?;
-        let error = message.remove("error").filter(|error| !error.is_null());
-        error.map(|error| Err(Failure::Rpc(error))).or_else(|| message.remove("result").map(Ok))
+        offload(message.len(), move || {
+            let message = json::Object::parse(&message).ok()?;
+            let error = message.get::<Value>("error").filter(|error| !error.is_null());
+            let result = || message.raw("result").map(|result| Ok(result.to_owned()));
+            error.map(|error| Err(Failure::Rpc(error))).or_else(result)
+        })
     };
     let (head, mut body) = response.into_parts();
     let mut messages = Messages::new(&head.headers);
     while let Some(frame) = body.frame().await {
         let data = frame.map_err(SendError::Lost)?.into_data().unwrap_or_default();
-        if let Some(outcome) = messages.push(&data).into_iter().find_map(read) {
-            return outcome;
+        for message in messages.push(&data) {
+            if let Some(outcome) = read(message).await {
+                return outcome;
+            }
         }
         if messages.bytes_read() > LARGEST_ANSWER {
             return Err(Failure::Malformed(format!("its answer is over {LARGEST_ANSWER} bytes")));
         }
     }
     let nothing = || format!("it answered {} with no JSON-RPC result", head.status);
-    messages.finish().and_then(read).unwrap_or_else(|| Err(Failure::Malformed(nothing())))
+    let outcome = read(messages.finish().unwrap_or_default()).await;
+    outcome.unwrap_or_else(|| Err(Failure::Malformed(nothing())))
 }
 
 fn about() -> Value {

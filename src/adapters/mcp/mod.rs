@@ -1,44 +1,75 @@
-//! MCP over streamable HTTP, in the revisions with sessions and in the one without.
+//! MCP over streamable HTTP, in the revisions with sessions and in the one without. Each tool is a
+//! capability, and the body says which one a call is.
 
+mod classify;
 mod client;
-mod judge;
-pub mod session;
 pub mod tools;
 
 use bytes::Bytes;
-pub use client::{Failure, call_tool, list_tools};
-use http::{HeaderValue, Response, header};
-pub use judge::{Message, judge};
-use serde_json::{Value, json};
+pub use classify::Mcp;
+pub use client::list_tools;
+use client::{Failure, SESSION_HEADER, VERSION_HEADER};
+use futures_util::future::BoxFuture;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header};
 
-use super::json::Object;
-use crate::protocol::Problem;
+use super::{
+    adapter::{Adapter, Refused},
+    json::{self, Object},
+    jsonrpc,
+};
+use crate::{
+    protocol::{Capability, Code, Delivered, Problem, headers},
+    transport::{AgentClient, Body, SMALL, SendError},
+};
 
-pub const VERSION_HEADER: &str = "mcp-protocol-version";
+impl Adapter for Mcp {
+    fn session_header(&self) -> Option<HeaderName> {
+        Some(SESSION_HEADER)
+    }
 
-/// The start of the range that JSON-RPC leaves to servers.
-const SERVER_ERROR: i32 = -32000;
+    fn is_client(&self, fields: &HeaderMap) -> bool {
+        fields.contains_key(VERSION_HEADER)
+    }
 
-/// A problem that is also a JSON-RPC error, which is the only kind whose text an MCP client shows.
-pub fn refusal<B: From<Bytes>>(problem: Problem, request: &[u8]) -> Response<B> {
-    let mut body = json!(problem);
-    body["jsonrpc"] = "2.0".into();
-    body["id"] = Object::parse(request).ok().and_then(|call| call.get("id")).unwrap_or(Value::Null);
-    body["error"] = json!({"code": SERVER_ERROR, "message": problem.to_string()});
-    let mut response = problem.into_response().map(|_: Bytes| Bytes::from(body.to_string()).into());
-    let kind = HeaderValue::from_static("application/json");
-    response.headers_mut().insert(header::CONTENT_TYPE, kind);
-    response
-}
+    fn word_refusal(&self, problem: Problem, refused: Refused<'_>) -> Response<Body> {
+        if !self.is_client(refused.fields)
+            && !headers::has_token(refused.fields, &header::ACCEPT, "text/event-stream")
+        {
+            return problem.into_response();
+        }
+        // At an agent with no `mcp_path`, the request was not read as MCP.
+        let unread =
+            || jsonrpc::id(&Object::parse(refused.body.filter(|body| body.len() <= SMALL)?).ok()?);
+        jsonrpc::error(problem, refused.operation.request_id.clone().or_else(unread).as_deref())
+    }
 
-/// Whether a body is a JSON object that is no JSON-RPC message, and so may be a tool's arguments.
-pub fn is_bare(body: &[u8]) -> bool {
-    body.is_empty() || Object::parse(body).is_ok_and(|object| object.raw("jsonrpc").is_none())
-}
-
-/// The arguments of a tool call, as they were written; empty if it has none.
-pub fn arguments(call: &Bytes) -> Bytes {
-    let message = Object::parse(call).unwrap_or_default();
-    let params: Object<'_> = message.get("params").unwrap_or_default();
-    params.raw("arguments").map_or_else(Bytes::new, |raw| call.slice_ref(raw.get().as_bytes()))
+    /// Calls a tool with bare arguments, and answers with its result.
+    fn deliver<'a>(
+        &self,
+        request: Request<Body>,
+        agent: &'a AgentClient,
+        tool: Option<&'a Capability>,
+    ) -> BoxFuture<'a, Result<Response<Body>, SendError>> {
+        Box::pin(async move {
+            let tool = tool.ok_or_else(|| SendError::NotSent("the call names no tool".into()))?;
+            let (head, body) = request.into_parts();
+            // It has been classified, so it is in memory.
+            let arguments = body.bytes(usize::MAX).await.map_err(SendError::NotSent)?;
+            let arguments = if arguments.is_empty() { Bytes::from("{}") } else { arguments };
+            match client::call_tool(agent, tool, arguments, head.headers).await {
+                Ok(result) => {
+                    let mut response = Response::new(json::into_bytes(result).into());
+                    let kind = HeaderValue::from_static("application/json");
+                    response.headers_mut().insert(header::CONTENT_TYPE, kind);
+                    Ok(response)
+                }
+                Err(Failure::Send(error)) => Err(error),
+                Err(failure) => {
+                    let detail = format!("the tool {} failed: {failure}", tool.name);
+                    let problem = Problem::new(Code::AgentFailed, detail);
+                    Ok(problem.with_delivered(Delivered::Yes).into_response())
+                }
+            }
+        })
+    }
 }

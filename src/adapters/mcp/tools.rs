@@ -1,10 +1,13 @@
 //! An MCP server's tools as capabilities.
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 
-use crate::protocol::{Capability, Effect, Profile, Protocol, excerpt};
+use super::classify::header_text;
+use crate::{
+    adapters::json::Object,
+    protocol::{Capability, Effect, Profile, Protocol, excerpt},
+};
 
 /// The capability of every message that is not a tool call.
 const ENDPOINT: &str = "mcp";
@@ -106,29 +109,22 @@ fn entry<'l>(
 }
 
 /// The arguments that `schema` asks to have repeated as `Mcp-Param-*` headers.
-pub(super) fn mirrored(schema: &Value, arguments: &Value) -> Vec<(String, String)> {
-    let mut found = Vec::new();
-    for (key, property) in schema["properties"].as_object().into_iter().flatten() {
-        let text = match &arguments[key] {
-            Value::Null => continue,
-            Value::String(text) => text.clone(),
-            other => other.to_string(),
+pub(super) fn mirrored(schema: &Value, arguments: &RawValue) -> Vec<(String, String)> {
+    let Some(properties) = schema["properties"].as_object() else { return Vec::new() };
+    let (arguments, mut found) = (Object::deserialize(arguments).unwrap_or_default(), Vec::new());
+    for (key, property) in properties {
+        let Some(value) = arguments.raw(key).filter(|value| value.get() != "null") else {
+            continue;
         };
         match property["x-mcp-header"].as_str() {
-            Some(name) => found.push((format!("mcp-param-{name}"), header_text(&text))),
-            None => found.extend(mirrored(property, &arguments[key])),
+            Some(name) => {
+                let text = arguments.get(key).unwrap_or_else(|| value.get().to_owned());
+                found.push((format!("mcp-param-{name}"), header_text(&text)));
+            }
+            None => found.extend(mirrored(property, value)),
         }
     }
     found
-}
-
-/// Text as MCP writes it in a header.
-pub(super) fn header_text(text: &str) -> String {
-    let is_plain = text.bytes().all(|b| (b' '..=b'~').contains(&b)) && text.trim() == text;
-    if is_plain && !text.starts_with("=?base64?") {
-        return text.to_owned();
-    }
-    format!("=?base64?{}?=", BASE64_STANDARD.encode(text))
 }
 
 #[cfg(test)]
@@ -191,7 +187,8 @@ mod tests {
     fn marked_arguments_are_mirrored_at_any_depth() {
         let marked = |name: &str| json!({"x-mcp-header": name});
         let schema = json!({"properties": {"a": marked("A"), "b": {"properties": {"c": marked("C")}}, "d": marked("D")}});
-        let found = mirrored(&schema, &json!({"a": 1, "b": {"c": "é"}}));
+        let found =
+            mirrored(&schema, &crate::adapters::json::raw(&json!({"a": 1, "b": {"c": "é"}})));
         assert_eq!(
             found,
             [("mcp-param-A".into(), "1".into()), ("mcp-param-C".into(), "=?base64?w6k=?=".into())]

@@ -1,11 +1,9 @@
-//! MCP session ids that name their replica and fit only their caller. A client treats the id as
-//! opaque and sends it back, so this needs no store and nothing to expire.
+//! A server's session ids, made to name their replica and fit only their caller. A client treats the
+//! id as opaque and sends it back, so this needs no store and nothing to expire.
 
 use aws_lc_rs::{constant_time::verify_slices_are_equal, hmac, rand::SystemRandom};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
-use http::{HeaderName, HeaderValue};
-
-pub const HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
+use http::HeaderValue;
 
 const PREFIX: &str = "reach1.";
 

@@ -6,51 +6,45 @@ use std::time::Duration;
 use http::{HeaderValue, Method, uri::PathAndQuery};
 use tokio::time::Instant;
 
-use super::{
-    call::{Context, OutboundCall},
-    mcp,
-};
+use super::call::{Context, OutboundCall};
+use crate::adapters::Endpoint;
 use crate::protocol::{
-    Capability, Code, Effect, Intent, Problem, Profile, TaskBody, claim, headers, timeout,
+    Capability, Code, Effect, Intent, Problem, Profile, TaskBody, headers, stateful, timeout,
 };
 
-pub struct Terms {
+pub struct CallOptions {
     pub target: PathAndQuery,
     pub intent: Option<Intent>,
     pub capability: Option<HeaderValue>,
     pub effect: Effect,
-    /// The context may be locked. One that was just generated cannot be, and costs no look.
+    /// Asks an older sidecar to look for a lock, which a context that was just generated cannot have.
     pub checks_lock: bool,
     pub timeout: Duration,
     pub deadline: Instant,
 }
 
-impl Terms {
-    pub fn agree(call: &mut OutboundCall, profile: Option<&Profile>) -> Result<Self, Problem> {
-        let endpoint =
-            profile.filter(|_| call.path.is_root()).and_then(|profile| endpoint(profile, call));
-        let target = match endpoint {
-            Some(endpoint) => with_path(&call.to.target, &endpoint.call_path())?,
+impl CallOptions {
+    pub fn at(call: &mut OutboundCall, profile: Option<&Profile>) -> Result<Self, Problem> {
+        let target = match profile {
+            Some(profile) => route(call, profile)?,
             None => call.to.target.clone(),
         };
-        let capability = endpoint.or_else(|| profile?.capability_at(&call.path));
-        let capability = capability.map(|at| mcp::tool_at(at, profile, call).unwrap_or(at));
+        let capability = profile.and_then(|profile| call.operation.capability(profile));
         if capability.is_some_and(|capability| capability.task_spec) && call.method == Method::POST
         {
             take_context_from_body(call);
         }
-        // A gRPC server may hold its headers back until the stream's first message.
         let long = capability.is_some_and(|capability| capability.long_running)
-            || headers::is_grpc(&call.headers)
-            || claim::prefers_async(&call.headers);
+            || call.operation.is_long_running
+            || stateful::prefers_async(&call.headers);
         let locks = |profile: &Profile| profile.listed().iter().any(|each| each.exclusive);
         let timeout =
             call.timeout.unwrap_or(if long { timeout::LONGEST } else { timeout::DEFAULT });
         Ok(Self {
             target,
             intent: call.intent.or_else(|| capability?.only_intent()),
-            capability: capability.map_or(call.capability.clone(), Capability::header),
-            effect: capability.map_or(Effect::Write, |capability| capability.effect),
+            capability: capability.and_then(Capability::header),
+            effect: profile.map_or(Effect::Write, |profile| call.operation.effect(profile)),
             checks_lock: !call.context.generated && capability.and(profile).is_some_and(locks),
             timeout,
             deadline: call.started + timeout,
@@ -58,14 +52,28 @@ impl Terms {
     }
 }
 
-/// Where a call to `/` goes when it names a capability or an intent and `/` itself is not offered.
-fn endpoint<'p>(profile: &'p Profile, call: &OutboundCall) -> Option<&'p Capability> {
-    if profile.capability_at(&call.path).is_some() {
-        return None;
+/// Routes the operation by this instance's profile, and gives the target to send.
+fn route(call: &mut OutboundCall, profile: &Profile) -> Result<PathAndQuery, Problem> {
+    let named = headers::text(&call.headers, &headers::CAPABILITY);
+    let (operation, mut target) = (&mut call.operation, call.to.target.clone());
+    operation.route(profile, &call.path, target.path());
+    if call.path.is_root()
+        && operation.endpoint == Endpoint::Unlisted
+        && let Some(index) = stand_in(profile, named, call.intent)
+    {
+        target = with_path(&target, &profile.listed()[index].call_path())?;
+        operation.endpoint = Endpoint::Capability(index);
     }
-    let named =
-        call.capability.as_ref().and_then(|name| profile.capability_named(name.to_str().ok()?));
-    named.or_else(|| profile.endpoint_for(call.intent?))
+    if let Some(tool) = operation.capability(profile).and_then(|at| profile.tool_at(at, named?)) {
+        operation.endpoint = Endpoint::Capability(tool);
+    }
+    Ok(target)
+}
+
+/// Where a call to `/` goes when it names a capability or an intent and `/` itself is not offered.
+fn stand_in(profile: &Profile, named: Option<&str>, intent: Option<Intent>) -> Option<usize> {
+    let named = named.and_then(|name| profile.capability_named(name));
+    profile.listed().element_offset(named.or_else(|| profile.endpoint_for(intent?))?)
 }
 
 fn with_path(target: &PathAndQuery, path: &str) -> Result<PathAndQuery, Problem> {

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use http::Response;
 use tokio::{
     sync::oneshot,
@@ -17,9 +18,10 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{Inbound, InboundCall, lookup, run::Run};
 use crate::{
-    protocol::{Code, Delivered, Intent, Problem, SessionId, claim, excerpt, headers, timeout},
+    adapters,
+    protocol::{Code, Delivered, Intent, Problem, SessionId, excerpt, headers, stateful, timeout},
     store::{self, Admission, CallState, Callback, Entry, Reservation, Turn},
-    transport::Body,
+    transport::{Body, offload},
 };
 
 /// The first and the longest pause between a waiting duplicate's looks at the store.
@@ -54,23 +56,32 @@ enum Verdict {
 }
 
 impl Inbound {
+    pub(super) async fn identify(&self, call: &mut InboundCall) -> Result<(), Problem> {
+        if stateful::records_id(call.intent, &call.message, &call.headers) {
+            let body =
+                call.payload.bytes().filter(|_| call.operation.message_id.is_some()).cloned();
+            let size = body.as_ref().map_or(0, Bytes::len);
+            let digest = Box::pin(offload(size, move || adapters::legacy_digest(&body?))).await;
+            call.operation.key = Some(fingerprint(call, digest));
+        }
+        Ok(())
+    }
+
     pub(super) fn needs_store(&self, call: &InboundCall) -> bool {
-        claim::is_claimed(call.intent, &call.message, &call.headers)
+        call.operation.key.is_some()
             || call.headers.contains_key(headers::SESSION_ID)
-            || call.headers.contains_key(headers::CHECK_LOCK)
-            || call.capability().is_some_and(|capability| capability.exclusive)
+            || (call.capability().is_some() && call.active.locks_contexts)
             || self.is_awaited_plan(call)
     }
 
-    pub(super) async fn claim_and_deliver(
+    pub(super) async fn deduplicate_and_deliver(
         self: &Arc<Self>,
         mut call: InboundCall,
     ) -> Result<Response<Body>, Problem> {
         let entry = self.entry(&call)?;
-        call.headers.remove(headers::CHECK_LOCK);
         // A streamed body cannot outlive its request, and a preference may be declined.
         let is_async =
-            claim::take_async_preference(&mut call.headers) && call.payload.bytes().is_some();
+            stateful::take_async_preference(&mut call.headers) && call.payload.bytes().is_some();
         let (reply, replied) = oneshot::channel();
         self.owned.tasks.spawn(self.clone().own(call, entry, is_async, reply));
         replied.await.unwrap_or_else(|_| Err(self.stopping()))
@@ -192,7 +203,15 @@ impl Inbound {
             CallState::Running | CallState::Answered(_) if is_async => {
                 lookup::pending(&self.name, &call.message)
             }
-            state => self.hand_out(state.into_answer(call.message.as_str())?)?,
+            state => {
+                let mut answer = state.into_answer(call.message.as_str())?;
+                let id = call.operation.request_id.as_ref();
+                if let Some(body) = id.and_then(|id| adapters::with_id(&answer.body, id)) {
+                    headers::forget_bytes(&mut answer.headers);
+                    answer.body = body;
+                }
+                self.hand_out(answer)?
+            }
         };
         Ok(Verdict::Answer(lookup::replayed(answer)))
     }
@@ -212,8 +231,7 @@ impl Inbound {
             message_id: call.message.clone(),
             context: call.context,
             timeout: call.timeout,
-            fingerprint: claim::is_claimed(call.intent, &call.message, &call.headers)
-                .then(|| fingerprint(call)),
+            fingerprint: call.operation.key.clone(),
             once: once.then(|| capability.map_or(call.path.as_str(), |c| &c.name).to_owned()),
             exclusive: capability.is_some_and(|capability| capability.exclusive),
             session: session.map(|id| (id, turn())),
@@ -253,17 +271,17 @@ impl Inbound {
 }
 
 /// What must be the same in a resend.
-fn fingerprint(call: &InboundCall) -> String {
+fn fingerprint(call: &InboundCall, digest: Option<String>) -> String {
     let hash = headers::text(&call.headers, &headers::BODY_HASH);
-    let body = call.a2a_digest.as_deref().or(hash).unwrap_or_default();
+    let body = digest.as_deref().or(hash).unwrap_or_default();
     let intent = call.intent.map_or("", Intent::as_str);
-    // Several MCP tools share one path, and a body of bare arguments does not name its tool.
-    let tool = call.tool.and(call.capability()).map_or("", |tool| &tool.name);
+    // Several tools share one path, and a body of bare arguments does not name its tool.
+    let tool = call.operation.tool.as_deref().unwrap_or_default();
     store::digest(&[call.method.as_str(), call.target.as_str(), intent, tool, body])
 }
 
 fn callback(call: &InboundCall) -> Result<Option<Callback>, Problem> {
-    let Some(target) = claim::callback_target(&call.headers)? else { return Ok(None) };
+    let Some(target) = stateful::callback_target(&call.headers)? else { return Ok(None) };
     if call.claims.is_some() {
         let detail = "a caller behind a gateway cannot be called back: poll the answer's Location";
         return Err(Problem::refusal(Code::BadRequest, detail));

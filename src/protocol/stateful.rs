@@ -1,7 +1,8 @@
-//! What both sidecars must agree on about claims, async calls and the lookup of stored state.
+//! What both sidecars must agree on about keyed calls, async calls and lookups in the store.
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, uri::PathAndQuery};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Deserialize, Serialize};
 
 use super::{AgentName, Code, Intent, MessageId, Problem, RoutePath, excerpt, headers};
 
@@ -10,6 +11,9 @@ use super::{AgentName, Code, Intent, MessageId, Problem, RoutePath, excerpt, hea
 pub const SESSION_PATH: &str = "/.agent-reach/session";
 pub const REPLAY_PATH: &str = "/.agent-reach/replay";
 pub const CALL_PATH: &str = "/.agent-reach/call";
+
+/// Asks which replica owns the task or conversation whose digest is the query.
+pub const OWNER_PATH: &str = "/.well-known/agent-reach/a2a-owner";
 
 /// Where the calling agent polls.
 pub const CALLS_ROUTE: &str = "/v1/calls/";
@@ -26,8 +30,16 @@ const LONGEST_CALLBACK: usize = 2048;
 /// What cannot stand in one segment of a path, or in a query's value.
 pub const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
-/// Whether the called sidecar claims the message id before delivery.
-pub fn is_claimed(intent: Option<Intent>, message: &MessageId, fields: &HeaderMap) -> bool {
+/// The answer at [`OWNER_PATH`].
+#[derive(Serialize, Deserialize)]
+pub struct Owner {
+    pub instance: Option<String>,
+    /// Whether the answer speaks for every replica.
+    pub shared: bool,
+}
+
+/// Whether the called sidecar records the message id before delivery.
+pub fn records_id(intent: Option<Intent>, message: &MessageId, fields: &HeaderMap) -> bool {
     intent.is_some_and(Intent::has_side_effect)
         || !message.is_generated()
         || prefers_async(fields)
@@ -35,7 +47,7 @@ pub fn is_claimed(intent: Option<Intent>, message: &MessageId, fields: &HeaderMa
 }
 
 pub fn is_lookup(path: &RoutePath) -> bool {
-    matches!(path.as_str(), SESSION_PATH | REPLAY_PATH | CALL_PATH)
+    matches!(path.as_str(), SESSION_PATH | REPLAY_PATH | CALL_PATH | OWNER_PATH)
 }
 
 pub fn prefers_async(fields: &HeaderMap) -> bool {

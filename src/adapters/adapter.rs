@@ -1,0 +1,73 @@
+//! What the pipelines ask of a protocol. Every default is what plain HTTP does.
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{Extensions, HeaderMap, HeaderName, Method, Request, Response};
+
+use super::operation::{Classifier, Operation, References};
+use crate::{
+    protocol::{AgentName, Capability, Problem},
+    transport::{AgentClient, Body, Payload, SendError},
+};
+
+pub trait Adapter: Classifier {
+    /// The header in which this protocol's servers give out sessions. Whichever call bears it, the
+    /// session is tied to its replica and to its caller.
+    fn session_header(&self) -> Option<HeaderName> {
+        None
+    }
+
+    /// At the caller, before hop-by-hop headers go: says in another way what must reach the peer.
+    fn carry_over(&self, _method: &Method, _fields: &mut HeaderMap) {}
+
+    /// At the caller, for [`Operation::translates_answer`].
+    fn translate_answer<'a>(
+        &self,
+        response: Response<Body>,
+        _caller: Caller<'a>,
+    ) -> BoxFuture<'a, Result<Response<Body>, Problem>> {
+        Box::pin(async { Ok(response) })
+    }
+
+    /// Whether these headers come from this protocol's client, whatever it calls.
+    fn is_client(&self, _fields: &HeaderMap) -> bool {
+        false
+    }
+
+    /// A sidecar's error, in a form that this protocol's clients show.
+    fn word_refusal(&self, problem: Problem, _refused: Refused<'_>) -> Response<Body> {
+        problem.into_response()
+    }
+
+    /// At the called agent, for [`Operation::translates_request`]. The answer is fit to leave.
+    fn deliver<'a>(
+        &self,
+        request: Request<Body>,
+        agent: &'a AgentClient,
+        _capability: Option<&'a Capability>,
+    ) -> BoxFuture<'a, Result<Response<Body>, SendError>> {
+        Box::pin(agent.send(request))
+    }
+
+    /// What one message of an answer names, for [`Operation::creates`].
+    fn created(&self, _message: &[u8]) -> References {
+        References::default()
+    }
+}
+
+/// The caller's side of a call whose answer is translated.
+pub struct Caller<'c> {
+    pub agent: &'c AgentName,
+    /// The URL by which the caller reaches the agent.
+    pub base: String,
+    pub payload: &'c mut Payload,
+    pub extensions: &'c mut Extensions,
+}
+
+/// As much as is known of a request that is refused.
+#[derive(Clone, Copy)]
+pub struct Refused<'r> {
+    pub fields: &'r HeaderMap,
+    pub body: Option<&'r Bytes>,
+    pub operation: &'r Operation,
+}

@@ -1,0 +1,266 @@
+//! Which tool, if any, a request to an MCP endpoint calls. Policy rests on this answer, so a body
+//! that two JSON parsers could read differently is refused rather than guessed at.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::{HeaderMap, Method};
+use serde::de::{Deserializer, Error, SeqAccess, Visitor};
+
+use crate::{
+    adapters::{
+        json::{self, Object, fold},
+        jsonrpc,
+        operation::{Classifier, Endpoint, Operation, Request},
+    },
+    protocol::{Capability, Code, Problem, Protocol, excerpt, headers},
+};
+
+pub const TOOL_CALL: &str = "tools/call";
+
+pub struct Mcp;
+
+impl Classifier for Mcp {
+    /// A server that is mounted at a path also answers below it.
+    fn recognises(&self, request: Request<'_>, routed: &Operation) -> bool {
+        let is_below = |endpoint: &Capability| {
+            endpoint.protocol == Some(Protocol::Mcp) && endpoint.is_above(request.path)
+        };
+        routed.speaks(request.profile, Protocol::Mcp)
+            || (routed.endpoint != Endpoint::Unlisted
+                && request.profile.listed().iter().any(is_below))
+    }
+
+    /// A tool that is not listed is refused, since a server might take an unknown spelling for a
+    /// tool that policy denies.
+    fn classify(&self, request: Request<'_>, operation: &mut Operation) -> Result<(), Problem> {
+        let Some(body) = request.body else {
+            let detail = "an MCP request is read whole before it is allowed, and this one is \
+                          streamed: send a body within limits.buffered_body, with no upgrade";
+            return Err(Problem::refusal(Code::TooLarge, detail));
+        };
+        read(request, body, operation)
+            .map_err(|why| Problem::refusal(Code::BadRequest, format!("bad MCP request: {why}")))?;
+        let Some(name) = &operation.tool else { return Ok(()) };
+        let index = request.profile.tool_index(name).ok_or_else(|| {
+            let detail = format!(
+                "the agent lists no tool {}: see GET /v1/agents, or declare it in the profile with protocol: mcp-tool",
+                excerpt(name)
+            );
+            Problem::refusal(Code::CapabilityNotFound, detail)
+        })?;
+        operation.endpoint = Endpoint::Capability(index);
+        Ok(())
+    }
+}
+
+fn read(request: Request<'_>, body: &[u8], operation: &mut Operation) -> Result<(), String> {
+    let unreadable = |error| format!("send one JSON-RPC message ({error})");
+    if body.trim_ascii_start().starts_with(b"[") {
+        json::check_encoding(request.fields)?;
+        let mut json = serde_json::Deserializer::from_slice(body);
+        let batch = json.deserialize_seq(Batch(request.fields));
+        return batch.and_then(|()| json.end()).map_err(unreadable);
+    }
+    let message = if body.is_empty() { Ok(Object::default()) } else { Object::parse(body) };
+    // A caller that does not speak MCP names the tool, and sends its arguments alone.
+    let named = request.fields.get(headers::CAPABILITY).map(|name| name.as_bytes());
+    if let Some(name) = named.and_then(|name| str::from_utf8(name).ok())
+        && request.method == Method::POST
+        && request.profile.tool_index(name).is_some()
+        && message.as_ref().is_ok_and(|message| message.raw("jsonrpc").is_none())
+    {
+        (operation.tool, operation.translates_request) = (Some(name.to_owned()), true);
+        return Ok(());
+    }
+    if body.is_empty() {
+        return Ok(());
+    }
+    operation.request_id = message.as_ref().ok().and_then(jsonrpc::id);
+    json::check_encoding(request.fields)?;
+    let message = message.map_err(unreadable)?;
+    if let Some((name, params)) = tool_call(request.fields, &message)? {
+        let arguments = params.raw("arguments").map(|raw| raw.get().as_bytes());
+        let start = arguments.and_then(|arguments| body.element_offset(arguments.first()?));
+        let range = start.zip(arguments).map(|(start, arguments)| start..start + arguments.len());
+        (operation.tool, operation.arguments) = (Some(name), Some(range.unwrap_or_default()));
+    }
+    Ok(())
+}
+
+/// The tool's name and the call's `params`. `None` for a handshake, a listing and the like.
+fn tool_call<'m>(
+    fields: &HeaderMap,
+    message: &'m Object<'_>,
+) -> Result<Option<(String, Object<'m>)>, String> {
+    message.check_keys(&["method", "params"])?;
+    if message.raw("method").is_none() {
+        return check_mirror(fields, "mcp-method", "").map(|()| None);
+    }
+    let method: String = message.get("method").ok_or("its method is not a string")?;
+    check_mirror(fields, "mcp-method", &method)?;
+    if method != TOOL_CALL {
+        if fold(&method) == fold(TOOL_CALL) {
+            return Err(format!("write the method {} as {TOOL_CALL}", excerpt(&method)));
+        }
+        return Ok(None);
+    }
+    let params: Object<'_> = message.get("params").ok_or("a tool call needs a params object")?;
+    params.check_keys(&["name", "arguments"])?;
+    let name: String = params.get("name").ok_or("a tool call needs a string in params.name")?;
+    check_mirror(fields, "mcp-name", &name)?;
+    Ok(Some((name, params)))
+}
+
+/// Text as MCP writes it in a header.
+pub fn header_text(text: &str) -> String {
+    let is_plain = text.bytes().all(|b| (b' '..=b'~').contains(&b)) && text.trim() == text;
+    if is_plain && !text.starts_with("=?base64?") {
+        return text.to_owned();
+    }
+    format!("=?base64?{}?=", BASE64_STANDARD.encode(text))
+}
+
+/// The 2026 revision repeats parts of the body in headers, and a server may route by either.
+fn check_mirror(fields: &HeaderMap, name: &str, expected: &str) -> Result<(), String> {
+    let encoded = || header_text(expected);
+    match fields.get_all(name).iter().find(|value| *value != expected && **value != encoded()) {
+        Some(_) => Err(format!("header {name} differs from the body's {}", excerpt(expected))),
+        None => Ok(()),
+    }
+}
+
+/// A call is one capability with one answer, so tool calls come alone. Other messages may share a
+/// batch, as the 2025-03-26 revision allows.
+struct Batch<'h>(&'h HeaderMap);
+
+impl<'j> Visitor<'j> for Batch<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a batch")
+    }
+
+    fn visit_seq<A: SeqAccess<'j>>(self, mut batch: A) -> Result<(), A::Error> {
+        while let Some(message) = batch.next_element::<Object<'j>>()? {
+            if tool_call(self.0, &message).map_err(A::Error::custom)?.is_some() {
+                return Err(A::Error::custom("a batch may not hold a tool call"));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::Value;
+
+    use super::*;
+    use crate::{adapters::trial, protocol::Profile};
+
+    const CALL: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"wipe"}}"#;
+
+    const TOOLS: &str = r#"[{"name": "mcp", "protocol": "mcp"}, {"name": "wipe", "protocol": "mcp-tool"},
+        {"name": "a", "protocol": "mcp-tool"}, {"name": "b", "protocol": "mcp-tool"}]"#;
+
+    fn classified(header: &str, body: &str) -> Result<Operation, Problem> {
+        trial::classify(
+            &Mcp,
+            TOOLS,
+            &trial::request(&format!("POST /mcp{header}\n\n{body}")).unwrap(),
+        )
+    }
+
+    fn judged(body: &str) -> Result<Option<String>, Problem> {
+        classified("", body).map(|operation| operation.tool)
+    }
+
+    #[test]
+    fn arguments_are_found_in_a_message_or_are_the_body() {
+        let message = CALL.replace(r#""wipe""#, r#""wipe","arguments": {"a": 1} "#);
+        for body in [message, r#"{"a": 1}"#.to_owned()] {
+            let operation = classified("\nagent-reach-capability: wipe", &body).unwrap();
+            assert_eq!(operation.endpoint, Endpoint::Capability(1));
+            assert_eq!(operation.arguments_in(&body.into()), r#"{"a": 1}"#);
+        }
+    }
+
+    #[test]
+    fn escapes_hide_nothing() {
+        let body = r#" {"\u006dethod":"tools\/call","params":{"n\u0061me":"w\u0069pe"}} "#;
+        assert_eq!(judged(body), Ok(Some("wipe".into())));
+    }
+
+    #[test]
+    fn messages_that_call_no_tool_pass() {
+        for body in
+            ["", r#"{"id":1,"result":{}}"#, r#"[{"method":"ping"},{"method":"tools/list"}]"#]
+        {
+            assert_eq!(judged(body), Ok(None), "{body}");
+        }
+    }
+
+    #[test]
+    fn a_body_with_two_readings_is_refused() {
+        for body in [
+            format!(r#"[{{"method":"ping"}},{CALL}]"#),
+            format!("[[{CALL}]]"),
+            format!(r#"{{"method":"ping"}}{CALL}"#),
+            format!("[]{CALL}"),
+            format!("\u{feff}{CALL}"),
+            CALL.replace(r#""id":1"#, r#""method":"ping""#),
+            CALL.replace(r#""id":1"#, r#""paramſ":{"name":"add"}"#),
+            CALL.replace(r#""name""#, r#""name":"add","name""#),
+            CALL.replace(r#""name""#, r#""name":"add","Name""#),
+            CALL.replace(r#""name""#, r#""name":"add","name\u0000x""#),
+            CALL.replace("method", "METHOD"),
+            CALL.replace("tools/call", "Tools/Call "),
+            CALL.replace(r#""tools/call""#, r#"["tools/call"]"#),
+            CALL.replace(r#"{"name":"wipe"}"#, r#"["wipe"]"#),
+        ] {
+            assert_eq!(
+                judged(&body).map_err(|problem| problem.code),
+                Err(Code::BadRequest),
+                "{body}"
+            );
+        }
+    }
+
+    #[test]
+    fn headers_that_change_the_reading_are_refused() {
+        let with = |name: &str, value: &str| classified(&format!("\n{name}: {value}"), CALL);
+        assert!(with("content-type", "Application/JSON; charset=\"UTF-8\"").is_ok());
+        assert!(with("mcp-name", "wipe").is_ok());
+        for (name, value) in [
+            ("content-type", "application/json; charset=utf-7"),
+            ("content-type", "application/x-www-form-urlencoded"),
+            ("content-encoding", "gzip"),
+            ("mcp-method", "ping"),
+            ("mcp-name", "add"),
+        ] {
+            assert!(with(name, value).is_err(), "{name}: {value}");
+        }
+        let (target, path) =
+            (&"/".parse().unwrap(), &crate::protocol::RoutePath::parse("/").unwrap());
+        let (fields, profile) = (&HeaderMap::new(), &Profile::default());
+        let streamed = Request { method: &Method::POST, target, path, fields, body: None, profile };
+        let refusal = Mcp.classify(streamed, &mut Operation::default());
+        assert_eq!(refusal.unwrap_err().code, Code::TooLarge);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn an_accepted_body_calls_what_an_ordinary_parser_sees(members in prop::collection::vec(
+            r#""[mM]ethod":"(ping|tools/call)"|"params":\{"name":"[ab]"(,"[nN]ame":"c")?\}|"id":1"#, 0..4,
+        )) {
+            let body = format!("{{{}}}", members.join(","));
+            let seen: Value = serde_json::from_str(&body.to_lowercase()).unwrap();
+            match judged(&body) {
+                Ok(Some(name)) => prop_assert_eq!(&seen["params"]["name"], &name),
+                Ok(None) => prop_assert_ne!(&seen["method"], TOOL_CALL),
+                Err(problem) => prop_assert_eq!(problem.code, Code::BadRequest),
+            }
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Whose sessions, tasks and conversations these are: which replica has one, and which caller may
+//! use it. To a stock server, all of a gateway's subjects are one anonymous user.
+
+use bytes::Bytes;
+use futures_util::stream;
+use http::{HeaderMap, HeaderValue, Response};
+use http_body::{Body as _, Frame};
+use http_body_util::{BodyExt, StreamBody};
+
+use super::{Inbound, InboundCall};
+use crate::{
+    adapters::{self, Adapter, Messages, References},
+    protocol::{Code, Problem, stateful::Owner},
+    store::Store,
+    transport::{Body, BoxError, Share, json_response, offload},
+};
+
+impl Inbound {
+    /// Refuses a caller what is another's, and gives the server back its own session id.
+    pub(super) async fn check_ownership(&self, call: &mut InboundCall) -> Result<(), Problem> {
+        self.open_session(call)?;
+        let Some(named) = call.operation.references.as_ref().filter(|_| call.claims.is_some())
+        else {
+            return Ok(());
+        };
+        named.unbounded.clone().map_or(Ok(()), Err)?;
+        let keys = named.minted.iter().chain(&named.mentioned);
+        let holders = Box::pin(self.store.holders(keys)).await?;
+        if may_use(&call.scope(), named, &holders) {
+            return Ok(());
+        }
+        let detail = format!(
+            "{} has no such task or context of yours: use an id from one of your own answers",
+            self.name
+        );
+        Err(Problem::refusal(Code::NotFound, detail))
+    }
+
+    fn open_session(&self, call: &mut InboundCall) -> Result<(), Problem> {
+        let Some(name) = adapters::session_header(&call.headers) else { return Ok(()) };
+        match self.seal.open(&call.scope(), &call.headers[&name]) {
+            Some(id) => drop(call.headers.insert(name, id)),
+            // A server may have copied the header into a call to an agent of another kind.
+            None if call.adapter.session_header().is_none() => drop(call.headers.remove(name)),
+            None => {
+                let detail = format!("{} has no such session of yours: open a new one", self.name);
+                return Err(Problem::refusal(Code::NotFound, detail));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn seal_session(&self, call: &InboundCall, answer: &mut HeaderMap) {
+        let Some(name) = adapters::session_header(answer) else { return };
+        let seal = |id: &HeaderValue| self.seal.close(&call.scope(), id.as_bytes());
+        answer.extend(answer.get(&name).and_then(seal).map(|sealed| (name, sealed)));
+    }
+
+    /// Tells a peer which replica has a task. The agent is not asked, and only a name is told.
+    pub(super) async fn owner(&self, call: &InboundCall) -> Response<Body> {
+        let owner = self.store.owner(call.target.query().unwrap_or_default()).await;
+        let shared = owner.is_ok() && self.store.id().is_some();
+        json_response(&Owner { instance: owner.ok().flatten(), shared })
+    }
+
+    /// Records this replica as the owner of what `response` names, and a subject as its holder.
+    pub(super) fn record_owner(
+        &self,
+        call: &InboundCall,
+        response: Response<Body>,
+    ) -> Response<Body> {
+        if response.body().is_end_stream() {
+            return response;
+        }
+        let watch = Watch {
+            messages: Messages::new(response.headers()),
+            share: self.buffers.share(),
+            largest: self.settings.limits.buffered_body.as_u64(),
+            adapter: call.adapter,
+            store: self.store.clone(),
+            instance: self.settings.agent.instance.clone(),
+            holder: call.claims.is_some().then(|| call.scope()),
+            recorded: References::default(),
+        };
+        let pass = |(mut body, mut watch): (Body, Option<Watch>)| async move {
+            let frame = body.frame().await.transpose()?;
+            let data = frame.as_ref().and_then(Frame::data_ref);
+            let has_ended = data.is_none() || body.size_hint().exact() == Some(0);
+            if let Some(watching) = watch.take() {
+                watch = Box::pin(watching.read(data, has_ended)).await;
+            }
+            Ok::<_, BoxError>(frame.map(|frame| (frame, (body, watch))))
+        };
+        response
+            .map(|body| Body::wrap(StreamBody::new(stream::try_unfold((body, Some(watch)), pass))))
+    }
+}
+
+/// What a server minted must be known to be the caller's, so that no other spelling of an id gets
+/// by as unknown. `holders` has an entry for each of `named`.
+fn may_use(scope: &str, named: &References, holders: &[Option<String>]) -> bool {
+    let (minted, mentioned) = holders.split_at(named.minted.len());
+    minted.iter().all(|holder| holder.as_deref() == Some(scope))
+        && mentioned.iter().flatten().all(|holder| holder == scope)
+}
+
+/// Reads an answer on its way out. The part that names a task waits until that is recorded, so no
+/// follow-up can get ahead of it.
+struct Watch {
+    messages: Messages,
+    share: Share,
+    largest: u64,
+    adapter: &'static dyn Adapter,
+    store: Store,
+    instance: String,
+    holder: Option<String>,
+    recorded: References,
+}
+
+impl Watch {
+    /// Ends once it has found a task, or the budget has no room for what it has read.
+    async fn read(mut self, data: Option<&Bytes>, has_ended: bool) -> Option<Self> {
+        let data = data.map_or(&[][..], |data| data);
+        let size = self.messages.bytes_read() + data.len();
+        if size as u64 > self.largest || !self.share.cover(size) {
+            return None;
+        }
+        let (adapter, mut messages) = (self.adapter, self.messages.push(data));
+        messages.extend(has_ended.then(|| self.messages.finish()).flatten());
+        for message in messages {
+            let named = offload(message.len(), move || adapter.created(&message)).await;
+            if named == self.recorded {
+                continue;
+            }
+            let keys = named.minted.iter().chain(&named.mentioned);
+            if let Err(error) =
+                self.store.set_owner(keys, &self.instance, self.holder.as_deref()).await
+            {
+                tracing::debug!(%error, "a task's replica and holder were not recorded");
+            }
+            if !named.minted.is_empty() {
+                return None;
+            }
+            self.recorded = named;
+        }
+        (!has_ended).then_some(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_must_be_the_callers_and_a_context_nobody_elses() {
+        let named = References { minted: vec!["task".into()], ..References::default() };
+        let allowed = |holders: [Option<&str>; 2]| {
+            may_use("alice", &named, &holders.map(|holder| holder.map(str::to_owned)))
+        };
+        assert!(allowed([Some("alice"), None]) && allowed([Some("alice"), Some("alice")]));
+        assert!(!allowed([None, None]) && !allowed([Some("bob"), None]));
+        assert!(!allowed([Some("alice"), Some("bob")]));
+    }
+}
