@@ -23,7 +23,8 @@ demo:
 	@scripts/demo.sh cargo run --locked --quiet --
 
 test:
-	@$(INSTALL) curl etcd redis-server promtool prometheus chromium helm opa grpcurl faketime node venv
+	@$(INSTALL) curl etcd redis-server promtool prometheus chromium helm opa grpcurl faketime
+	@scripts/install.sh venv venv-mcp1 node-modules
 	cargo test --locked
 
 # Changes the cluster that you name, as in: make test-cluster CONTEXT=kind-reach [VALUES=FILE]

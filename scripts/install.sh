@@ -1,23 +1,31 @@
 #!/usr/bin/env bash
 # Installs what is missing, and says so. Usage: scripts/install.sh NEED...
 #
-# A need is a program named below, or `venv`. Programs come from Debian's packages, or from
-# conda-forge into .cache/tools where Debian has none.
+# A need is a program named below, or a set of libraries that the tests use: `venv`, `venv-mcp1` or
+# `node-modules`. Programs come from Debian's packages, or from conda-forge into .cache/tools where
+# Debian has none that will do.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:$PWD/.cache/tools/bin
 
-debian=() conda=() venv=false
+debian=() conda=()
 
 llvm_release() {
   rustc -vV | sed -n 's/^LLVM version: //p'
+}
+
+with_own_node() {
+  PATH=$PWD/.cache/tools/bin:$PATH "$@"
 }
 
 is_present() {
   case $1 in
     # etcd-client's build also needs the well-known protos, which Debian packages apart.
     protoc) protoc -o /dev/null google/protobuf/descriptor.proto ;;
-    venv) python3 -c 'import ensurepip' ;;
+    venv | venv-mcp1) python3 -c 'import ensurepip' ;;
+    # The A2A SDK `require`s an ES module, which Node can from 20.19 on. Debian 12 has 18.
+    node-modules) with_own_node node -e 'process.exit(process.features.require_module ? 0 : 1)' &&
+      command -v npm ;;
     # Raw profiles are read only by the LLVM release that wrote them, so the system's will not do.
     llvm-profdata) .cache/tools/bin/llvm-profdata merge --version | grep -F "$(llvm_release)" ;;
     *) command -v "$1" ;;
@@ -28,14 +36,14 @@ plan() {
   case $1 in
     protoc) debian+=(protobuf-compiler libprotobuf-dev) ;;
     cc) debian+=(build-essential) ;;
-    venv) debian+=(python3-venv) ;;
+    venv | venv-mcp1) debian+=(python3-venv) ;;
     etcd) debian+=(etcd-server) ;;
     etcdctl) debian+=(etcd-client) ;;
     redis-cli) debian+=(redis-tools) ;;
     promtool) debian+=(prometheus) ;;
     nginx) debian+=(nginx-light) ;;
     h2load) debian+=(nghttp2-client) ;;
-    node) debian+=(nodejs) ;;
+    node-modules) conda+=(nodejs=22) ;;
     helm) conda+=(kubernetes-helm) ;;
     llvm-profdata) conda+=("llvm-tools=$(llvm_release)") ;;
     opa | grpcurl) conda+=("$1") ;;
@@ -82,17 +90,31 @@ install_conda() {
 }
 
 install_venv() {
-  cmp -s tests/requirements.txt .cache/venv/requirements.txt && return
-  echo "Installing tests/requirements.txt into .cache/venv"
-  [ -x .cache/venv/bin/pip ] || python3 -m venv .cache/venv
-  .cache/venv/bin/pip install -q --disable-pip-version-check -r tests/requirements.txt
-  cp tests/requirements.txt .cache/venv/requirements.txt
+  local venv=.cache/$1 requirements=tests/requirements${1#venv}.txt
+  cmp -s "$requirements" "$venv/requirements.txt" && return
+  echo "Installing $requirements into $venv"
+  [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
+  "$venv/bin/pip" install -q --disable-pip-version-check -r "$requirements"
+  cp "$requirements" "$venv/requirements.txt"
+}
+
+install_node_modules() {
+  cmp -s tests/package-lock.json .cache/node/installed.json && return
+  echo "Installing tests/package.json into .cache/node"
+  mkdir -p .cache/node
+  cp tests/package.json tests/package-lock.json .cache/node
+  with_own_node env -C .cache/node npm ci --ignore-scripts --no-audit --no-fund
+  cp tests/package-lock.json .cache/node/installed.json
 }
 
 for need in "$@"; do
   is_present "$need" || plan "$need"
-  [ "$need" != venv ] || venv=true
 done
 [ ${#debian[@]} = 0 ] || install_debian "${debian[@]}"
 [ ${#conda[@]} = 0 ] || install_conda "${conda[@]}"
-! $venv || install_venv
+for need in "$@"; do
+  case $need in
+    venv | venv-mcp1) install_venv "$need" ;;
+    node-modules) install_node_modules ;;
+  esac
+done

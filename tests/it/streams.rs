@@ -34,11 +34,8 @@ async fn lines_from_flask_are_not_held_back() {
 
 #[tokio::test]
 async fn events_from_node_are_not_held_back() {
-    let port = free_port();
-    let mut node = command("node", &[repo("tests/agents/node_agent.js").to_str().unwrap()]);
-    node.env("PORT", port.to_string());
-    let _agent = Process::spawn("node", node);
-    first_chunk_arrives_alone(port).await;
+    let agent = NodeAgent::start("tests/agents/node_agent.js", &[]).await;
+    first_chunk_arrives_alone(agent.port).await;
 }
 
 #[tokio::test]

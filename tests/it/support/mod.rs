@@ -6,6 +6,7 @@ mod etcd;
 mod load;
 mod mesh;
 mod metrics;
+mod node;
 mod pair;
 mod pki;
 mod ports;
@@ -20,8 +21,8 @@ mod wait;
 use std::path::{Path, PathBuf};
 
 pub use self::{
-    agent::*, dev::*, etcd::*, load::*, mesh::*, metrics::*, pair::*, pki::*, ports::*, process::*,
-    python::*, redis_server::*, relay::*, replicas::*, source::*, wait::*,
+    agent::*, dev::*, etcd::*, load::*, mesh::*, metrics::*, node::*, pair::*, pki::*, ports::*,
+    process::*, python::*, redis_server::*, relay::*, replicas::*, source::*, wait::*,
 };
 
 /// A path in the checkout.
