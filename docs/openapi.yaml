@@ -186,6 +186,24 @@ paths:
           description: The findings, whether or not a check failed.
           content: {application/json: {schema: {$ref: "#/components/schemas/Examination"}}}
 
+  /v1/store/accept-loss:
+    post:
+      operationId: acceptLoss
+      summary: Accept that Redis has lost this agent's data, for all its replicas.
+      responses:
+        "200":
+          description: No loss is left to accept.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [accepted, noticed_at]
+                properties:
+                  accepted: {type: boolean, description: There was one.}
+                  noticed_at: {type: [string, "null"], format: date-time}
+        "400": {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
+
   /v1/drain:
     post:
       operationId: drain

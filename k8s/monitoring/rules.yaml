@@ -79,6 +79,12 @@ groups:
 
   - name: agent-reach-health
     rules:
+      - alert: ReachStoreLostData
+        expr: max by (agent) (reach_store_lost) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Redis has lost data of {{ $labels.agent }}"
+          runbook: docs/monitoring.md#reachstorelostdata
       # The issuer's certificates are renewed at half of their life, and cert-manager's at a third.
       - alert: ReachCertificateExpiring
         expr: |

@@ -1,5 +1,6 @@
 //! The command line. Each command's flags and output live in a file of its own.
 
+mod accept_loss;
 mod agents;
 mod call;
 mod check;
@@ -65,6 +66,8 @@ enum Command {
     Console(console::Args),
     /// Make a running sidecar stop taking calls, and wait until its open calls have ended.
     Drain(drain::Args),
+    /// Accept that Redis has lost an agent's data, so that its keyed calls run again.
+    AcceptLoss(accept_loss::Args),
     /// Add the sidecar to Kubernetes manifests, as the webhook would, and print them.
     Inject(inject::Args),
     /// Replace the root or the signing key of a mesh on Kubernetes, while calls go on.
@@ -94,6 +97,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Console(args) => console::run(args),
         Command::Dev(args) => dev::run(args),
         Command::Drain(args) => drain::run(args),
+        Command::AcceptLoss(args) => accept_loss::run(args),
         Command::Inject(args) => inject::run(args),
         Command::Rotate(args) => rotate::run(args),
         Command::Completions(args) => completions::run(args),

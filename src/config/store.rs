@@ -1,4 +1,4 @@
-//! Where claims and sessions are kept, and what replay keeps.
+//! Where idempotency records and sessions are kept, and what replay keeps.
 
 use std::{fmt, path::PathBuf, time::Duration};
 
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct StoreSettings {
-    /// A `redis://` or `rediss://` URL. Give this or `sentinel`.
+    /// A `redis://` or `rediss://` URL, of one server or of any node of a Redis Cluster. Give this
+    /// or `sentinel`.
     pub redis: Option<String>,
     pub sentinel: SentinelSettings,
     pub user: Option<String>,
@@ -19,9 +20,11 @@ pub struct StoreSettings {
     /// A file that holds it, read again for each new connection.
     pub password_file: Option<PathBuf>,
     pub tls: StoreTls,
-    /// How many replicas must acknowledge a claim. Default: those that Sentinel could promote, or
-    /// none without Sentinel.
+    /// How many replicas must acknowledge an idempotency record. Default: those that Sentinel or
+    /// the cluster could promote, or else none.
     pub replicas: Option<u32>,
+    /// What becomes of keyed calls once Redis is found to have lost data.
+    pub on_loss: OnLoss,
     /// How long one exchange with Redis may take.
     #[serde(with = "humantime_serde")]
     #[schemars(with = "String")]
@@ -45,6 +48,7 @@ impl Default for StoreSettings {
             password_file: None,
             tls: StoreTls::default(),
             replicas: None,
+            on_loss: OnLoss::default(),
             timeout: Duration::from_secs(2),
             memory_limit: ByteSize::mib(64),
             edge_interval: Duration::from_secs(5),
@@ -56,6 +60,23 @@ impl StoreSettings {
     /// Whether a Redis is named, directly or through Sentinel.
     pub fn names_redis(&self) -> bool {
         self.redis.is_some() || !self.sentinel.urls.is_empty()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OnLoss {
+    #[default]
+    Warn,
+    Refuse,
+}
+
+impl OnLoss {
+    pub fn consequence(self) -> &'static str {
+        match self {
+            Self::Warn => "a keyed call that is resent may run twice",
+            Self::Refuse => "keyed calls are refused",
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod access;
 mod history;
+mod losses;
 mod mesh;
 mod page;
 mod routes;
@@ -106,6 +107,7 @@ impl Console {
             Ok(listed) => *records = listed,
             Err(why) => problems.push(format!("Cannot read the registry: {why:#}")),
         }
+        problems.extend(losses::problem(records));
         if let Some(store) = &self.store {
             let read = in_time(history.catch_up(store, records)).await;
             problems.extend(read.err().map(|why| format!("Cannot read the store: {why:#}")));

@@ -6,6 +6,7 @@ mod exposure;
 mod finding;
 mod own;
 mod peers;
+mod store;
 
 use std::time::Duration;
 
@@ -31,7 +32,7 @@ pub async fn examine(patient: Patient<'_>, sidecar: Finding) -> anyhow::Result<R
     let (agent, (etcd, records)) = tokio::join!(own::agent(settings), own::etcd(registry));
     let records = records.as_deref();
     let (store, [keys, peers, clock]) = tokio::join!(
-        own::store(settings, store, records.unwrap_or_default()),
+        store::check(settings, store, registry.ok().zip(records)),
         peers::compare(settings, identity.ok(), records),
     );
     let (certificates, exposure) =

@@ -1,22 +1,18 @@
-//! Checks what one sidecar itself depends on: its agent, etcd, the store and its certificate.
+//! Checks what one sidecar itself depends on: its agent, etcd and its certificate.
 
 use std::time::{Duration, SystemTime};
 
-use super::{Finding, finding::some_of, within};
+use super::{Finding, within};
 use crate::{
     config::Settings,
     identity::Identity,
     protocol::is_failure,
     registry::{Record, Registry},
-    store::{Store, StoreError},
     transport::AgentClient,
 };
 
 /// Time enough for a person to renew a certificate in a file.
 const RENEW_AHEAD: Duration = Duration::from_secs(7 * 24 * 3600);
-
-/// The life of the note that proves that the store takes writes.
-const NOTE_LIFE: Duration = Duration::from_secs(1);
 
 pub async fn agent(settings: &Settings) -> Finding {
     let Some(port) = settings.agent.port else {
@@ -57,57 +53,6 @@ pub async fn etcd(registry: Result<&Registry, &anyhow::Error>) -> (Finding, Opti
             let remedy = "start etcd, or correct registry.etcd and its TLS files and login";
             (Finding::fail("etcd", why, remedy), None)
         }
-    }
-}
-
-pub async fn store(
-    settings: &Settings,
-    store: Result<&Store, &anyhow::Error>,
-    records: &[Record],
-) -> Finding {
-    let broken = |error: &anyhow::Error| {
-        let remedy = "start Redis, or correct store.redis and its TLS files and login; until then \
-                      execute and delegate calls to this agent are refused";
-        Finding::fail("store", format!("{error:#}"), remedy)
-    };
-    let store = match store {
-        Ok(_) if settings.agent.port.is_none() && !settings.store.names_redis() => {
-            return Finding::skip("store", "an agent that only calls needs none");
-        }
-        Ok(store) => store,
-        Err(error) => return broken(error),
-    };
-    let trial = async {
-        store.set_affinity(&["doctor"], "", NOTE_LIFE).await?;
-        let unread = |error| vec![format!("Redis's settings cannot be read: {error}")];
-        Ok::<_, StoreError>(store.weaknesses().await.unwrap_or_else(unread))
-    };
-    let weaknesses = match within("Redis", trial).await {
-        Ok(weaknesses) => weaknesses,
-        Err(error) => return broken(&error),
-    };
-    let (agent, id) = (&settings.agent, store.id());
-    let apart: Vec<String> = (records.iter())
-        .filter(|other| other.agent_id == agent.id && other.namespace == agent.namespace)
-        .filter(|other| {
-            other.instance_id != agent.instance && (id.is_none() || other.store_id != id)
-        })
-        .map(|other| other.instance_id.clone())
-        .collect();
-    if !apart.is_empty() {
-        let detail = format!(
-            "a resent call could run twice, since these replicas do not share this store: {}",
-            some_of(&apart)
-        );
-        return Finding::warn("store", detail, "give every replica the same store.redis");
-    }
-    if !weaknesses.is_empty() {
-        let remedy = "correct that, or accept that a call may run twice after such a fault";
-        return Finding::warn("store", weaknesses.join("; "), remedy);
-    }
-    match settings.store.names_redis() {
-        true => Finding::ok("store", "Redis takes writes, and is set up to keep them"),
-        false => Finding::ok("store", "in memory, so claims and sessions end with the sidecar"),
     }
 }
 

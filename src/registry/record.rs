@@ -1,6 +1,6 @@
 //! The stored form of an instance: its key, its JSON, and how another sidecar's JSON is read.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
 use anyhow::{Context, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
@@ -43,6 +43,12 @@ pub struct Record {
     /// Names the store of claims. Replicas that name the same one share their claims.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub store_id: Option<String>,
+    /// Which stretch of that store's data the instance knows. A loss begins another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub store_epoch: Option<u64>,
+    /// When that store was found to have lost data, until the loss is accepted.
+    #[serde(skip_serializing_if = "Option::is_none", with = "humantime_serde")]
+    pub store_lost_at: Option<SystemTime>,
 }
 
 impl Record {
@@ -63,6 +69,8 @@ impl Record {
             reason: String::new(),
             fingerprints: BTreeMap::new(),
             store_id: None,
+            store_epoch: None,
+            store_lost_at: None,
         }
     }
 
@@ -110,6 +118,9 @@ struct Stored<'a> {
     reason: Option<String>,
     fingerprints: Option<BTreeMap<String, String>>,
     store_id: Option<String>,
+    store_epoch: Option<u64>,
+    #[serde(default, with = "humantime_serde")]
+    store_lost_at: Option<SystemTime>,
 }
 
 impl Reader {
@@ -141,6 +152,8 @@ impl Reader {
             reason: stored.reason.unwrap_or_default(),
             fingerprints: stored.fingerprints.unwrap_or_default(),
             store_id: stored.store_id,
+            store_epoch: stored.store_epoch,
+            store_lost_at: stored.store_lost_at,
             ..Record::new(&name, instance)
         })
     }

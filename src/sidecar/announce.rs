@@ -23,6 +23,7 @@ impl Sidecar {
         };
         let (mut health, mut active) = (agent.health.clone(), agent.active.clone());
         let (identity, draining) = (self.identity.clone(), self.drain.asked.clone());
+        let mut standing = self.store.standing();
         let (records, receiver) = watch::channel(None);
         tokio::spawn(async move {
             let mut changes = identity.changes();
@@ -40,6 +41,8 @@ impl Sidecar {
                     (now.weight, now.backlog, now.last_pause_ms);
                 record.reason = now.reason;
                 record.fingerprints = identity.fingerprints();
+                let store = *standing.borrow_and_update();
+                (record.store_epoch, record.store_lost_at) = (store.epoch, store.lost_at);
                 if record.state <= State::Degraded || records.borrow().is_some() {
                     records.send_replace(Some(record.clone()));
                 }
@@ -47,6 +50,7 @@ impl Sidecar {
                     Ok(()) = health.changed() => {}
                     Ok(()) = active.changed() => {}
                     Ok(()) = changes.changed() => {}
+                    Ok(()) = standing.changed() => {}
                     () = draining.cancelled(), if !drains => {}
                     () = records.closed() => return,
                 }

@@ -1,5 +1,6 @@
 //! The local port: the agent's own way into the mesh.
 
+mod accept_loss;
 mod connect;
 mod doctor;
 mod profile;
@@ -54,6 +55,7 @@ async fn route(sidecar: &Sidecar, request: Request<Body>) -> Response<Body> {
                 .any(|(name, value)| name == "wait" && value != "false");
             drain(sidecar, waits).await
         }
+        (&Method::POST, "/v1/store/accept-loss") => Box::pin(accept_loss::serve(sidecar)).await,
         (&Method::GET, "/v1/doctor") => Box::pin(doctor::serve(sidecar)).await,
         (&Method::GET | &Method::PUT, "/v1/profile") => profile::serve(sidecar, request)
             .await

@@ -176,9 +176,7 @@ impl Sidecar {
             data,
         );
         port.spawn_on(self.outbound.clone().post_callbacks(stop.clone()), data);
-        if settings.store.names_redis() {
-            tokio::spawn(durability::watch(self.store.clone(), self.metrics.clone()));
-        }
+        self.watch_store(registry, data);
         Ok(Serving { inbound, profiles, registration, stop, port })
     }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
-use super::StoreError;
+use super::{Review, StoreError};
 
 pub trait Backend: Send + Sync {
     /// Runs all the steps as one, with nothing in between.
@@ -14,7 +14,9 @@ pub trait Backend: Send + Sync {
 
     fn id(&self) -> Option<String>;
 
-    fn weaknesses(&self) -> BoxFuture<'_, Result<Vec<String>, StoreError>>;
+    fn review(&self) -> BoxFuture<'_, Result<Review, StoreError>> {
+        Box::pin(async { Ok(Review::default()) })
+    }
 }
 
 #[derive(Debug, Default)]
@@ -74,7 +76,8 @@ pub enum Op {
         limit: usize,
     },
     /// Looks at about `effort` keys, taking the step's key for a pattern in which `*` is any text.
-    /// Gives the next cursor, which is 0 at the end, and then the keys that matched.
+    /// Gives the next cursor, which is 0 at the end, and then the keys that matched. It must be the
+    /// only step of its batch.
     Scan {
         cursor: u64,
         effort: usize,
@@ -90,6 +93,8 @@ pub enum Test {
     Differs(Bytes),
     /// A sorted set has fewer members than this.
     Fewer(usize),
+    /// A decimal number is this or more. No value counts as zero.
+    AtLeast(u64),
 }
 
 impl Op {

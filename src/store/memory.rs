@@ -1,5 +1,5 @@
 //! The store of a laptop or a single instance. Short of room, it drops what is safe to lose,
-//! oldest first, and then refuses new claims: it never forgets one early.
+//! oldest first, and then refuses keyed calls: it never forgets an idempotency record early.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -70,7 +70,7 @@ impl Memory {
             let opens = keys.writes == writes_before && matches!(op, Op::Set { firm: true, .. });
             if opens && keys.firm_size >= self.limit {
                 return Err(StoreError::unsent(
-                    "the memory store is full of claims: raise store.memory_limit, or use Redis",
+                    "the memory store is full of idempotency records: raise store.memory_limit, or use Redis",
                 ));
             }
             let reply = keys.step(key, op);
@@ -97,10 +97,6 @@ impl Backend for Memory {
 
     fn id(&self) -> Option<String> {
         self.id.map(str::to_owned)
-    }
-
-    fn weaknesses(&self) -> BoxFuture<'_, Result<Vec<String>, StoreError>> {
-        Box::pin(async { Ok(Vec::new()) })
     }
 }
 
@@ -144,8 +140,7 @@ impl Keys {
                 }
             }
             Op::Count { life } => {
-                let text = self.value(key).and_then(|value| std::str::from_utf8(value).ok());
-                let count = text.and_then(|text| text.parse::<u64>().ok()).unwrap_or(0) + 1;
+                let count = self.number(key) + 1;
                 self.take(key);
                 self.put(key, Data::Value(count.to_string().into()), after(*life), false);
             }
@@ -184,7 +179,13 @@ impl Keys {
             Test::Equals(value) => self.value(key) == Some(value),
             Test::Differs(value) => self.value(key) != Some(value),
             Test::Fewer(count) => self.ranks(key).map_or(0, VecDeque::len) < *count,
+            Test::AtLeast(count) => self.number(key) >= *count,
         }
+    }
+
+    fn number(&self, key: &str) -> u64 {
+        let text = self.value(key).and_then(|value| std::str::from_utf8(value).ok());
+        text.and_then(|text| text.parse().ok()).unwrap_or(0)
     }
 
     fn data(&self, key: &str) -> Option<&Data> {

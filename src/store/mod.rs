@@ -1,4 +1,5 @@
-//! What an agent's replicas must remember together: claims, answers, sessions and callbacks.
+//! What an agent's replicas must remember together: idempotency records, answers, sessions and
+//! callbacks.
 //!
 //! Every rule is written once, as a [`Batch`] of guarded steps that runs atomically in one round
 //! trip. Redis and memory only run batches, so they cannot disagree about a rule.
@@ -32,6 +33,7 @@ pub use self::{
     callbacks::{Callback, Due, GrantState},
     edges::Report,
     idempotency::{Admission, CallState, Entry},
+    loss::Standing,
     observer::{Observer, Recorded},
     redis::{Rights, grant, users},
     reservation::{Outcome, Reservation},
@@ -41,6 +43,7 @@ pub use self::{
 use self::{
     backlog::Backlog,
     batch::{Backend, Batch, Replies},
+    loss::Continuity,
     memory::Memory,
     redis::Redis,
 };
@@ -60,8 +63,20 @@ struct Inner {
     backend: Arc<dyn Backend>,
     prefix: String,
     backlog: Backlog,
+    continuity: Option<Continuity>,
     /// This instance has made a callback due.
     released: Notify,
+}
+
+/// What Redis's own settings say about at-most-once delivery.
+#[derive(Debug, Default)]
+pub struct Review {
+    /// Each with its remedy.
+    pub weaknesses: Vec<String>,
+    /// Why nodes of a cluster cannot be used.
+    pub out_of_reach: Vec<String>,
+    /// What the promise also rests on, but could not be seen.
+    pub unchecked: Vec<String>,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -80,35 +95,35 @@ impl Store {
         login: Option<RedisLogin>,
     ) -> anyhow::Result<Self> {
         if !settings.names_redis() {
-            return Ok(Self::over(Arc::new(Memory::new(settings.memory_limit, None)), agent));
+            return Ok(Self::over(Arc::new(Memory::new(settings.memory_limit, None)), agent, None));
         }
-        Ok(Self::over(Arc::new(Redis::new(settings, login)?), agent))
+        let redis = Redis::new(settings, login, &key_prefix(agent))?;
+        Ok(Self::over(Arc::new(redis), agent, Some(Continuity::new(settings))))
     }
 
     /// A store in memory for several sidecars of one process; see [`Self::for_agent`].
     pub fn shared_memory(agent: &AgentName) -> Self {
         let limit = StoreSettings::default().memory_limit;
-        Self::over(Arc::new(Memory::new(limit, Some("memory"))), agent)
+        Self::over(Arc::new(Memory::new(limit, Some("memory"))), agent, None)
     }
 
     /// Another sidecar's part of the same store.
     pub fn for_agent(&self, agent: &AgentName) -> Self {
-        Self::over(self.0.backend.clone(), agent)
+        Self::over(self.0.backend.clone(), agent, None)
     }
 
-    /// Equal for replicas that meet each other's claims. `None` if this instance is alone in it.
+    /// Equal for replicas that share their idempotency records. `None` if this instance is alone.
     pub fn id(&self) -> Option<String> {
         self.0.backend.id()
     }
 
-    /// Whatever about the store's own settings weakens at-most-once delivery.
-    pub async fn weaknesses(&self) -> Result<Vec<String>, StoreError> {
-        self.0.backend.weaknesses().await
+    pub async fn review(&self) -> Result<Review, StoreError> {
+        self.0.backend.review().await
     }
 
-    fn over(backend: Arc<dyn Backend>, agent: &AgentName) -> Self {
+    fn over(backend: Arc<dyn Backend>, agent: &AgentName, continuity: Option<Continuity>) -> Self {
         let (backlog, released) = Default::default();
-        Self(Arc::new(Inner { backend, prefix: key_prefix(agent), backlog, released }))
+        Self(Arc::new(Inner { backend, prefix: key_prefix(agent), backlog, continuity, released }))
     }
 
     fn key(&self, kind: &str, digest: &str) -> String {
@@ -139,7 +154,7 @@ impl From<StoreError> for Problem {
     }
 }
 
-/// What all of an agent's keys begin with. The braces would keep them in one cluster slot.
+/// What all of an agent's keys begin with. The braces keep them in one slot of a cluster.
 pub fn key_prefix(agent: &AgentName) -> String {
     format!("agent-reach:{{{agent}}}:")
 }

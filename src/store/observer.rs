@@ -8,7 +8,7 @@ use super::{
     Report, Store, StoreError,
     batch::{Backend, Batch, Op},
     decode, key_prefix,
-    redis::Redis,
+    redis::Shards,
     transcript::TranscribedTurn,
 };
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
 pub(super) const EDGE_KEYS: &str = "agent-reach:{*}:edges:*";
 pub(super) const REPLAY_KEYS: &str = "agent-reach:{*}:replay:*";
 
-/// Keys looked at in one step of a scan: few enough that no claim waits long behind it.
+/// Keys looked at in one step of a scan: few enough that no keyed call waits long behind it.
 const SCAN_STEP: usize = 2000;
 
 pub struct Observer(Arc<dyn Backend>);
@@ -44,7 +44,7 @@ impl Store {
 impl Observer {
     /// Never waits: Redis is dialled when it is first needed.
     pub fn of_redis(settings: &StoreSettings, login: Option<RedisLogin>) -> anyhow::Result<Self> {
-        Ok(Self(Arc::new(Redis::new(settings, login)?)))
+        Ok(Self(Arc::new(Shards::new(settings, login)?)))
     }
 
     /// One step of the search for agents that have reported, which finds those that only call and
@@ -98,7 +98,7 @@ impl Observer {
         scope: &str,
         id: &SessionId,
     ) -> Result<Vec<TranscribedTurn>, StoreError> {
-        Store::over(self.0.clone(), agent).replay(scope, id).await
+        Store::over(self.0.clone(), agent, None).replay(scope, id).await
     }
 }
 

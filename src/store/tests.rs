@@ -365,7 +365,7 @@ async fn answers_last_an_hour_sessions_half_of_one_and_locks_as_long_as_their_ow
 }
 
 fn any_step() -> impl Strategy<Value = (String, Op)> {
-    (0..15, 0..2, 0..3u8, 1..4usize).prop_map(|(kind, key, value, count)| {
+    (0..16, 0..2, 0..3u8, 1..4usize).prop_map(|(kind, key, value, count)| {
         let (value, life, score) = (Bytes::from(vec![value]), 10 * MINUTE, count as u64);
         let guard = |test| Op::Guard { test, skip: count };
         let (family, op) = match kind {
@@ -383,6 +383,7 @@ fn any_step() -> impl Strategy<Value = (String, Op)> {
             11 => ("list", Op::List),
             12 => ("set", Op::Rank { member: value, score, keep: 2, life }),
             13 => ("set", Op::Unrank { member: value }),
+            14 => ("count", guard(Test::AtLeast(score))),
             _ => ("set", Op::Ranked { up_to: score, limit: 2 }),
         };
         (format!("{}{family}{key}", key_prefix(&agent("shop"))), op)

@@ -54,6 +54,11 @@ impl Local {
         self.client.read_json(answer).await
     }
 
+    pub async fn accept_loss(&self) -> Result<Value, Failure> {
+        let request = self.client.request(Method::POST, "/v1/store/accept-loss");
+        self.client.read_json(self.client.send(request).await?).await
+    }
+
     /// The sidecar's own examination. One that does not run is examined here instead, from its
     /// settings: those in `file`, or in the variables of its container.
     pub async fn doctor(&self, file: Option<&Path>) -> anyhow::Result<Report> {

@@ -115,7 +115,7 @@ async fn every_documented_response_is_given_and_fits_its_schema() {
     let no_redis = json!({"store": {"redis": format!("redis://127.0.0.1:{}", free_port())}});
     let no_etcd = json!({"registry": {"etcd": [format!("http://127.0.0.1:{}", free_port())]}});
     let worker = mesh.sidecar("worker").agent(agent.port).settings(settings);
-    let (worker, _storeless, caller, cut_off) = tokio::join!(
+    let (worker, storeless, caller, cut_off) = tokio::join!(
         worker.profile(json!({"capabilities": offered})).start(),
         mesh.sidecar("storeless").agent(agent.port).settings(no_redis).start(),
         mesh.sidecar("caller").start(),
@@ -173,6 +173,9 @@ async fn every_documented_response_is_given_and_fits_its_schema() {
 
     spec.check(200, worker.get("/v1/doctor")).await;
     spec.check(200, cut_off.get("/v1/doctor")).await;
+    for (status, sidecar) in [(200, &worker), (400, &caller), (503, &storeless)] {
+        spec.check(status, sidecar.post("/v1/store/accept-loss")).await;
+    }
     spec.check(202, worker.post("/v1/drain")).await;
     spec.check(200, worker.post("/v1/drain?wait=true")).await;
     assert_eq!(spec.unseen.take(), BTreeSet::new(), "documented, but never seen");

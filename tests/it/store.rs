@@ -10,8 +10,12 @@ async fn round_trips(redis: &Redis) -> usize {
     let mut look = redis::pipe();
     look.atomic().cmd("SLOWLOG").arg(("GET", -1)).cmd("SLOWLOG").arg("RESET").ignore();
     let (log,): (Vec<Logged>,) = look.query_async(&mut redis.connection().await).await.unwrap();
-    let caused =
-        |args: &Vec<Vec<u8>>| args[0].starts_with(b"EVAL") && !args[3].ends_with(b"callback:queue");
+    let is_routine = |key: &str| key.ends_with("callback:queue") || key.contains(":epoch:");
+    let caused = |args: &Vec<Vec<u8>>| {
+        let texts = args.iter().map(|arg| String::from_utf8_lossy(arg));
+        let mut keys = texts.filter(|text| text.starts_with("agent-reach:"));
+        args[0].starts_with(b"EVAL") && !keys.all(|key| is_routine(&key))
+    };
     log.iter().filter(|logged| caused(&logged.3)).count()
 }
 

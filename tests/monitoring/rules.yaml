@@ -113,6 +113,23 @@ tests:
           - exp_labels: {severity: critical, agent: d/late}
             exp_annotations: *last-hour
 
+  - name: lost data
+    interval: 1m
+    input_series:
+      # One replica notices a minute before the other, and the loss is then accepted.
+      - {series: 'reach_store_lost{agent="d/bank",instance="a"}', values: 0 0 1 1 1 0 0}
+      - {series: 'reach_store_lost{agent="d/bank",instance="b"}', values: 0 0 0 1 1 0 0}
+      - {series: 'reach_store_lost{agent="d/shop",instance="c"}', values: 0x6}
+    alert_rule_test:
+      - {alertname: ReachStoreLostData, eval_time: 1m}
+      - alertname: ReachStoreLostData
+        eval_time: 2m
+        exp_alerts: &lost
+          - exp_labels: {severity: critical, agent: d/bank}
+            exp_annotations: {summary: Redis has lost data of d/bank, runbook: "docs/monitoring.md#reachstorelostdata"}
+      - {alertname: ReachStoreLostData, eval_time: 4m, exp_alerts: *lost}
+      - {alertname: ReachStoreLostData, eval_time: 5m}
+
   - name: signing key
     interval: 1m
     input_series:

@@ -15,7 +15,7 @@ use crate::{
     control::{secrets::SecretStore, services::Services, trust::Seed},
     identity::{Authority, grant::StoreGrant},
     protocol::AgentName,
-    registry::{self, PREFIX},
+    registry::{self, MARKS, PREFIX},
 };
 
 /// etcd's name for its administrator, and for that user's role.
@@ -151,8 +151,13 @@ impl Admin for EtcdAdmin {
         let name = user(agent);
         is_new(client.role_add(&name).await)?;
         // The last slash keeps `plan` out of the records of `plan-b`.
-        let own = (*agent != self.console).then(|| Permission::write(format!("{PREFIX}{agent}/")));
-        for access in std::iter::once(Permission::read(PREFIX)).chain(own) {
+        let own = (*agent != self.console).then(|| {
+            [
+                Permission::write(format!("{PREFIX}{agent}/")),
+                Permission::read_write(format!("{MARKS}{agent}/")),
+            ]
+        });
+        for access in std::iter::once(Permission::read(PREFIX)).chain(own.into_iter().flatten()) {
             client.role_grant_permission(&name, access.with_prefix()).await?;
         }
         match self.passwords.as_ref().map(|seed| password(seed, agent)) {

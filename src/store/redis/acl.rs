@@ -8,7 +8,7 @@ use aws_lc_rs::digest;
 use futures_util::future::join_all;
 use redis::{Cmd, ConnectionAddr, FromRedisValue};
 
-use super::{dial::Dialer, sentinel::Sentinels};
+use super::{dial::Dialer, locator::Finder};
 use crate::{
     config::{RedisLogin, StoreSettings},
     protocol::AgentName,
@@ -25,10 +25,13 @@ const COMMANDS: &str = "eval evalsha wait info ping select get set del exists in
 /// The same for an observer. Redis applies a user's rights within a script too.
 const READING: &str = "eval evalsha ping select lrange zrevrange scan";
 
+/// What either needs in a cluster. Another Redis may not know the command, and would refuse the user.
+const IN_CLUSTER: &str = "cluster|nodes";
+
 #[derive(Clone, Copy)]
 pub enum Rights<'a> {
     Agent(&'a AgentName),
-    /// To read every agent's edge counts and replay records, but not its claims or kept answers.
+    /// To read every agent's edge counts and replay records, but no idempotency record or answer.
     Observer,
 }
 
@@ -52,11 +55,15 @@ pub async fn grant(
             READING
         }
     };
-    for name in commands.split_whitespace() {
-        command.arg(format!("+{name}"));
-    }
-    let made = on_each_server::<()>(settings, admin, &command).await;
-    made.map(drop).with_context(|| format!("cannot make the Redis user {}", login.user))
+    let made = async {
+        let dialer = Dialer::new(settings, admin)?;
+        dialer.discover().await?;
+        for name in commands.split_whitespace().chain(dialer.uses_cluster().then_some(IN_CLUSTER)) {
+            command.arg(format!("+{name}"));
+        }
+        on_each_server::<()>(&dialer, &command).await
+    };
+    made.await.map(drop).with_context(|| format!("cannot make the Redis user {}", login.user))
 }
 
 /// The users that every reachable server has. A server that restarts may have lost its own.
@@ -64,26 +71,33 @@ pub async fn users(
     settings: &StoreSettings,
     admin: Option<RedisLogin>,
 ) -> anyhow::Result<HashSet<String>> {
+    let dialer = Dialer::new(settings, admin)?;
+    dialer.discover().await?;
     let lists: Vec<HashSet<String>> =
-        on_each_server(settings, admin, redis::cmd("ACL").arg("USERS")).await?;
+        on_each_server(&dialer, redis::cmd("ACL").arg("USERS")).await?;
     Ok(lists.into_iter().reduce(|common, list| &common & &list).unwrap_or_default())
 }
 
-/// Redis does not replicate its users, so replicas are asked too. One that is away is passed over.
+/// Redis does not replicate its users, so every replica and node is asked. One that is away is
+/// passed over, unless it is the only primary.
 async fn on_each_server<T: FromRedisValue>(
-    settings: &StoreSettings,
-    admin: Option<RedisLogin>,
+    dialer: &Dialer,
     command: &Cmd,
 ) -> anyhow::Result<Vec<T>> {
-    let dialer = &Dialer::new(settings, admin)?;
-    let topology = Sentinels::default().ask(dialer, settings.timeout).await?;
+    let patience = dialer.settings.timeout;
     let ask = |server: ConnectionAddr| async move {
-        let reply = tokio::time::timeout(settings.timeout, async {
+        let reply = tokio::time::timeout(patience, async {
             let mut link = dialer.server(&server).await?;
             anyhow::Ok(command.query_async::<T>(&mut link.connection).await?)
         });
         reply.await.with_context(|| format!("Redis at {server} did not answer"))?
     };
+    if dialer.uses_cluster() {
+        let answers = join_all(dialer.nodes().into_iter().map(ask)).await;
+        let none = answers.iter().all(Result::is_err);
+        return answers.into_iter().filter(|answer| none || answer.is_ok()).collect();
+    }
+    let topology = Finder::default().ask(dialer, 0, true, patience).await?;
     let replicas = join_all(topology.replicas.into_iter().map(ask));
     let (primary, replicas) = tokio::join!(ask(topology.primary), replicas);
     Ok(std::iter::once(primary?).chain(replicas.into_iter().flatten()).collect())

@@ -1,9 +1,11 @@
 -- Runs a batch (see batch.rs). Step i acts on KEYS[i], and takes from ARGV a verb and then that
--- verb's arguments. Its reply is false for nothing, 1 for done, or what it read.
+-- verb's arguments. Its reply is false for nothing, 1 for done, or what it read. A last key may
+-- have no step (see script.rs).
 local call, replies, at, skip = redis.call, {}, 1, 0
 
 for i, key in ipairs(KEYS) do
   local verb, a, b, c, d = ARGV[at + 1], ARGV[at + 2], ARGV[at + 3], ARGV[at + 4], ARGV[at + 5]
+  if not verb then break end
   at = at + 2 + ARGV[at]
   local reply, holds = 1, true
   if skip > 0 then
@@ -14,6 +16,7 @@ for i, key in ipairs(KEYS) do
   elseif verb == 'equals' then holds = call('GET', key) == b
   elseif verb == 'differs' then holds = call('GET', key) ~= b
   elseif verb == 'fewer' then holds = call('ZCARD', key) < tonumber(b)
+  elseif verb == 'atleast' then holds = (tonumber(call('GET', key)) or 0) >= tonumber(b)
   elseif verb == 'set' then call('SET', key, b, 'PX', a)
   elseif verb == 'delete' then call('DEL', key)
   elseif verb == 'expire' then call('PEXPIRE', key, a)
@@ -32,10 +35,6 @@ for i, key in ipairs(KEYS) do
   elseif verb == 'unrank' then call('ZREM', key, a)
   elseif verb == 'ranked' then reply = call('ZRANGEBYSCORE', key, '-inf', a, 'LIMIT', 0, b)
   elseif verb == 'latest' then reply = call('ZREVRANGE', key, 0, a - 1, 'WITHSCORES')
-  elseif verb == 'scan' then
-    local found = call('SCAN', a, 'MATCH', key, 'COUNT', b)
-    reply = found[2]
-    table.insert(reply, 1, found[1])
   end
   if not holds then
     reply, skip = false, tonumber(a)

@@ -9,12 +9,14 @@ use std::{
 };
 
 use anyhow::{Context, bail};
+use parking_lot::Mutex;
 use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, ConnectionInfo,
     ProtocolVersion, PushInfo, PushKind, TlsCertificates, aio::MultiplexedConnection,
     io::tcp::TcpSettings,
 };
 
+use super::cluster::{self, Layout};
 use crate::config::{RedisLogin, StoreSettings, read_text};
 
 pub struct Dialer {
@@ -22,11 +24,14 @@ pub struct Dialer {
     login: Option<RedisLogin>,
     /// The one server that `store.redis` names, or else the Sentinels.
     pub named: Vec<ConnectionInfo>,
+    /// Empty unless the named server has turned out to be a node of a cluster.
+    nodes: Mutex<Vec<ConnectionAddr>>,
 }
 
 pub struct Link {
     pub connection: MultiplexedConnection,
     pub address: ConnectionAddr,
+    pub in_cluster: bool,
     closed: Arc<AtomicBool>,
 }
 
@@ -47,7 +52,7 @@ impl Dialer {
         };
         let named = urls.iter().map(parse).collect::<anyhow::Result<Vec<_>>>()?;
         anyhow::ensure!(!settings.timeout.is_zero(), "store.timeout must be more than zero");
-        let dialer = Self { settings: settings.clone(), login, named };
+        let dialer = Self { settings: settings.clone(), login, named, nodes: Mutex::default() };
         // A missing password or certificate is better found now than by the first call.
         dialer.server_client(dialer.named[0].addr())?;
         if dialer.uses_sentinel() {
@@ -60,20 +65,57 @@ impl Dialer {
         self.settings.redis.is_none()
     }
 
-    /// The address of a server that a Sentinel has named.
+    pub fn uses_cluster(&self) -> bool {
+        !self.nodes.lock().is_empty()
+    }
+
+    /// Whether the primary can be another server than the named one.
+    pub fn has_failover(&self) -> bool {
+        self.uses_sentinel() || self.uses_cluster()
+    }
+
+    pub fn uses_tls(&self) -> bool {
+        matches!(self.named[0].addr(), ConnectionAddr::TcpTls { .. })
+    }
+
+    pub fn nodes(&self) -> Vec<ConnectionAddr> {
+        self.nodes.lock().clone()
+    }
+
+    /// Keeps the cluster's live nodes, so that the named one may fail.
+    pub fn remember(&self, layout: &Layout) {
+        let live = layout.0.iter().filter(|node| !node.failed);
+        *self.nodes.lock() = live.map(|node| node.address.clone()).collect();
+    }
+
+    /// Finds out whether the named server is a node of a cluster, as any connection to it would.
+    pub async fn discover(&self) -> anyhow::Result<()> {
+        if !self.has_failover() {
+            let named = self.named[0].addr();
+            let link = tokio::time::timeout(self.settings.timeout, self.server(named)).await;
+            link.with_context(|| format!("Redis at {named} did not answer"))??;
+        }
+        Ok(())
+    }
+
+    /// The address of a server that a Sentinel or a node has named.
     pub fn address(&self, host: &str, port: u16) -> ConnectionAddr {
         let host = host.to_owned();
-        match self.named[0].addr() {
-            ConnectionAddr::TcpTls { .. } => {
-                ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None }
-            }
-            _ => ConnectionAddr::Tcp(host, port),
+        match self.uses_tls() {
+            true => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
+            false => ConnectionAddr::Tcp(host, port),
         }
     }
 
     pub async fn server(&self, address: &ConnectionAddr) -> anyhow::Result<Link> {
         let link = Link::open(self.server_client(address)?).await;
-        link.with_context(|| format!("cannot connect to Redis at {address}"))
+        let mut link = link.with_context(|| format!("cannot connect to Redis at {address}"))?;
+        if self.has_failover() {
+            link.in_cluster = self.uses_cluster();
+        } else {
+            cluster::discover(self, &mut link).await?;
+        }
+        Ok(link)
     }
 
     pub async fn sentinel(&self, sentinel: &ConnectionInfo) -> anyhow::Result<Link> {
@@ -161,7 +203,8 @@ impl Link {
         let connection = client.get_multiplexed_async_connection_with_config(&config).await;
         // The library's error repeats itself as its own source.
         let connection = connection.map_err(|error| anyhow::anyhow!("{error}"))?;
-        Ok(Self { connection, address: client.get_connection_info().addr().clone(), closed })
+        let address = client.get_connection_info().addr().clone();
+        Ok(Self { connection, address, in_cluster: false, closed })
     }
 
     pub fn is_open(&self) -> bool {

@@ -1,12 +1,14 @@
-//! The store that replicas share: Redis, named directly or found through Sentinel.
+//! The store that replicas share: Redis, named directly, found through Sentinel, or a cluster.
 
 mod acl;
 mod advice;
+mod cluster;
 mod dial;
 mod locator;
 mod multiplexer;
 mod script;
 mod sentinel;
+mod shards;
 
 use std::sync::{Arc, OnceLock};
 
@@ -16,13 +18,16 @@ use tokio::{
     time::Instant,
 };
 
-pub use self::acl::{Rights, grant, users};
+pub use self::{
+    acl::{Rights, grant, users},
+    shards::Shards,
+};
 use self::{
     dial::Dialer,
     multiplexer::{Job, Multiplexer},
 };
 use super::{
-    StoreError,
+    Review, StoreError,
     batch::{Backend, Batch, Replies},
 };
 use crate::config::{RedisLogin, StoreSettings};
@@ -32,16 +37,24 @@ const QUEUE: usize = 10_000;
 
 pub struct Redis {
     dialer: Arc<Dialer>,
+    /// In a cluster, batches go to whichever node serves this slot.
+    slot: u16,
     /// The plain multiplexer and the durable one, each started by its first batch.
     multiplexers: [OnceLock<mpsc::Sender<Job>>; 2],
 }
 
 impl Redis {
-    pub fn new(settings: &StoreSettings, login: Option<RedisLogin>) -> anyhow::Result<Self> {
-        Ok(Self {
-            dialer: Arc::new(Dialer::new(settings, login)?),
-            multiplexers: Default::default(),
-        })
+    /// For the keys that begin with `prefix`.
+    pub fn new(
+        settings: &StoreSettings,
+        login: Option<RedisLogin>,
+        prefix: &str,
+    ) -> anyhow::Result<Self> {
+        Ok(Self::at(Arc::new(Dialer::new(settings, login)?), cluster::slot(prefix)))
+    }
+
+    fn at(dialer: Arc<Dialer>, slot: u16) -> Self {
+        Self { dialer, slot, multiplexers: Default::default() }
     }
 }
 
@@ -50,7 +63,9 @@ impl Backend for Redis {
         Box::pin(async move {
             let multiplexer = self.multiplexers[usize::from(batch.durable)].get_or_init(|| {
                 let (sender, jobs) = mpsc::channel(QUEUE);
-                tokio::spawn(Multiplexer::new(self.dialer.clone(), batch.durable).serve(jobs));
+                tokio::spawn(
+                    Multiplexer::new(self.dialer.clone(), self.slot, batch.durable).serve(jobs),
+                );
                 sender
             });
             let (reply, replied) = oneshot::channel();
@@ -69,9 +84,9 @@ impl Backend for Redis {
         Some(digest[..16].to_owned())
     }
 
-    fn weaknesses(&self) -> BoxFuture<'_, Result<Vec<String>, StoreError>> {
+    fn review(&self) -> BoxFuture<'_, Result<Review, StoreError>> {
         Box::pin(async {
-            let found = advice::weaknesses(&self.dialer).await;
+            let found = advice::review(&self.dialer, self.slot).await;
             found.map_err(|error| StoreError::unsent(format!("{error:#}")))
         })
     }

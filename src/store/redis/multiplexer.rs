@@ -3,12 +3,12 @@
 //! `WAIT` holds up everything behind it on its connection. So the batches that have queued up go
 //! out together with one `WAIT` at the end, and those that need none use another multiplexer.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use redis::Value;
 use tokio::{
     sync::{mpsc, oneshot},
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -26,6 +26,9 @@ use crate::store::{
 const GROUP_BATCHES: usize = 128;
 const GROUP_BYTES: usize = 2 << 20;
 
+/// The pause before batches that a cluster turned away are offered again.
+const PAUSE: Duration = Duration::from_millis(25);
+
 pub struct Job {
     pub batch: Arc<Batch>,
     pub queued: Instant,
@@ -41,18 +44,21 @@ pub struct Multiplexer {
     link: Option<Link>,
     script_loaded: bool,
     failing: bool,
+    /// The server has said that it does not serve the slot.
+    misdirected: bool,
 }
 
 impl Multiplexer {
-    pub fn new(dialer: Arc<Dialer>, durable: bool) -> Self {
+    pub fn new(dialer: Arc<Dialer>, slot: u16, durable: bool) -> Self {
         Self {
-            locator: Locator::new(dialer.clone()),
+            locator: Locator::new(dialer.clone(), slot),
             dialer,
             durable,
             acks: 0,
             link: None,
             script_loaded: false,
             failing: false,
+            misdirected: false,
         }
     }
 
@@ -71,20 +77,11 @@ impl Multiplexer {
                 bytes += job.batch.size();
                 group.push(job);
             }
-            let silence = || format!("Redis did not answer within {patience:?}");
-            let (failure, silent) = match timeout(patience, self.connect()).await {
-                Err(_) => (StoreError::unsent(silence()), true),
-                Ok(Err(error)) => (StoreError::unsent(format!("{error:#}")), false),
-                Ok(Ok(())) => match timeout(patience, self.exchange(&mut group)).await {
-                    Err(_) => (StoreError::in_doubt(silence()), true),
-                    Ok(Err(error)) => (error, false),
-                    Ok(Ok(())) => {
-                        if std::mem::take(&mut self.failing) {
-                            tracing::info!("the store is available again");
-                        }
-                        continue;
-                    }
-                },
+            let Err((failure, silent)) = self.deliver(&mut group).await else {
+                if std::mem::take(&mut self.failing) {
+                    tracing::info!("the store is available again");
+                }
+                continue;
             };
             if !std::mem::replace(&mut self.failing, true) {
                 tracing::warn!(error = %failure, "the store is unavailable");
@@ -95,6 +92,37 @@ impl Multiplexer {
             if silent {
                 self.sit_out(&mut jobs, StoreError::unsent(failure.reason)).await;
             }
+        }
+    }
+
+    /// Answers the jobs that succeed, and leaves the others in `group`. The error also says whether
+    /// Redis was silent.
+    async fn deliver(&mut self, group: &mut Vec<Job>) -> Result<(), (StoreError, bool)> {
+        let (patience, began) = (self.dialer.settings.timeout, Instant::now());
+        let silence = || format!("Redis did not answer within {patience:?}");
+        loop {
+            match timeout(patience, self.connect()).await {
+                Err(_) => return Err((StoreError::unsent(silence()), true)),
+                Ok(Err(error)) => return Err((StoreError::unsent(format!("{error:#}")), false)),
+                Ok(Ok(())) => {}
+            }
+            let error = match timeout(patience, self.exchange(group)).await {
+                Err(_) => return Err((StoreError::in_doubt(silence()), true)),
+                Ok(Ok(())) => return Ok(()),
+                // A short move is waited out. In a long one, only the first batches wait.
+                Ok(Err(Trouble::TurnedAway(_)))
+                    if self.dialer.uses_cluster()
+                        && !self.failing
+                        && began.elapsed() < patience / 2 =>
+                {
+                    sleep(PAUSE).await;
+                    continue;
+                }
+                Ok(Err(Trouble::TurnedAway(why))) => StoreError::unsent(why),
+                Ok(Err(Trouble::NoScript)) => StoreError::unsent("Redis keeps losing its scripts"),
+                Ok(Err(Trouble::Failed(error))) => error,
+            };
+            return Err((error, false));
         }
     }
 
@@ -114,33 +142,34 @@ impl Multiplexer {
 
     async fn connect(&mut self) -> anyhow::Result<()> {
         self.link = self.link.take().filter(Link::is_open);
-        let need = match (self.failing || self.link.is_none(), self.durable) {
+        let doubt = std::mem::take(&mut self.misdirected) || self.failing || self.link.is_none();
+        let need = match (doubt, self.durable) {
             (true, _) => Need::Fresh,
             (false, true) => Need::Recent,
             (false, false) => Need::Any,
         };
-        let topology = self.locator.topology(need).await?;
-        self.acks = if self.durable { topology.acks } else { 0 };
-        if self.link.as_ref().is_none_or(|link| link.address != topology.primary) {
-            self.link = None;
-            self.link = Some(self.dialer.server(&topology.primary).await?);
-            self.script_loaded = false;
+        loop {
+            let had_failover = self.dialer.has_failover();
+            let topology = self.locator.topology(need).await?;
+            self.acks = if self.durable { topology.acks } else { 0 };
+            if self.link.as_ref().is_none_or(|link| link.address != topology.primary) {
+                self.link = None;
+                self.link = Some(self.dialer.server(&topology.primary).await?);
+                self.script_loaded = false;
+            }
+            // The named server may just have turned out to be a node of a cluster.
+            if had_failover == self.dialer.has_failover() {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
-    /// Answers the jobs that succeed, and leaves the others in `group`.
-    async fn exchange(&mut self, group: &mut Vec<Job>) -> Result<(), StoreError> {
-        let mut result = self.send(group).await;
-        // Someone has flushed the server's scripts, so these batches did not run.
-        if matches!(&result, Err(Trouble::NoScript)) {
-            self.script_loaded = false;
-            result = self.send(group).await;
+    async fn exchange(&mut self, group: &mut Vec<Job>) -> Result<(), Trouble> {
+        match self.send(group).await {
+            // Someone has flushed the server's scripts, so these batches did not run.
+            Err(Trouble::NoScript) => self.send(group).await,
+            result => result,
         }
-        result.map_err(|trouble| match trouble {
-            Trouble::NoScript => StoreError::unsent("Redis keeps losing its scripts"),
-            Trouble::Failed(error) => error,
-        })
     }
 
     async fn send(&mut self, group: &mut Vec<Job>) -> Result<(), Trouble> {
@@ -152,7 +181,7 @@ impl Multiplexer {
         let mut pipeline = redis::Pipeline::with_capacity(group.len() + 1);
         for job in group.iter() {
             let load = !std::mem::replace(&mut self.script_loaded, true);
-            pipeline.add_command(script::command(&job.batch, load));
+            pipeline.add_command(script::command(&job.batch, load, link.in_cluster));
         }
         if acks > 0 {
             pipeline.cmd("WAIT").arg(acks).arg(millis(self.dialer.settings.timeout / 2).max(1));
@@ -173,7 +202,30 @@ impl Multiplexer {
         for job in std::mem::take(group) {
             let result = match (values.next().unwrap_or_default(), &shortfall) {
                 (Value::ServerError(error), _) if error.code() == "NOSCRIPT" => {
+                    self.script_loaded = false;
                     trouble.get_or_insert(Trouble::NoScript);
+                    group.push(job);
+                    continue;
+                }
+                // A node says these before it runs anything. ASK is not followed: while a slot
+                // moves, neither node can tell a key that is absent from one that the other has.
+                (Value::ServerError(error), _)
+                    if matches!(error.code(), "MOVED" | "CLUSTERDOWN" | "ASK" | "TRYAGAIN") =>
+                {
+                    let moving = matches!(error.code(), "ASK" | "TRYAGAIN");
+                    let why = match error.code() {
+                        _ if moving => "the agent's slot is being moved to another node",
+                        "CLUSTERDOWN" => "the cluster is down",
+                        _ if self.dialer.uses_cluster() => "another node serves the agent's slot",
+                        _ => {
+                            "another node serves the agent's slot: let this login run CLUSTER NODES"
+                        }
+                    };
+                    self.misdirected |= !moving;
+                    // A new connection looks again whether the login may list the nodes.
+                    demoted |= !self.dialer.uses_cluster();
+                    trouble
+                        .get_or_insert(Trouble::TurnedAway(format!("Redis at {address}: {why}")));
                     group.push(job);
                     continue;
                 }
@@ -200,7 +252,9 @@ impl Multiplexer {
     }
 }
 
+/// Why some of a group's batches are left. Only after `Failed` can any of those have run.
 enum Trouble {
     NoScript,
+    TurnedAway(String),
     Failed(StoreError),
 }

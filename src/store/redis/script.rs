@@ -14,15 +14,23 @@ const SOURCE: &str = include_str!("batch.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
 /// With `load` the script's text goes along, which also leaves it in the server's cache.
-pub fn command(batch: &Batch, load: bool) -> Cmd {
+pub fn command(batch: &Batch, load: bool, in_cluster: bool) -> Cmd {
     let mut command = Cmd::new();
+    // In a script the pattern would count as a key, and belong to one node of a cluster.
+    if let [(pattern, Op::Scan { cursor, effort })] = &batch.steps[..] {
+        command.arg(("SCAN", cursor, "MATCH", pattern, "COUNT", effort));
+        return command;
+    }
     if load {
         command.arg("EVAL").arg(SOURCE);
     } else {
         command.arg("EVALSHA").arg(SCRIPT.get_hash());
     }
-    command.arg(batch.steps.len());
-    for (key, _) in &batch.steps {
+    // While its slot moves, a node starts a script if it has all the keys, but breaks it off at one
+    // that the script has deleted. A key that never exists keeps it from starting.
+    let absent = batch.steps.first().filter(|_| in_cluster).map(|(key, _)| format!("{key}:absent"));
+    command.arg(batch.steps.len() + usize::from(absent.is_some()));
+    for key in batch.steps.iter().map(|(key, _)| key).chain(&absent) {
         command.arg(key);
     }
     // Redis refuses a life of zero.
@@ -36,6 +44,7 @@ pub fn command(batch: &Batch, load: bool) -> Cmd {
                 Test::Equals(value) => command.arg((2, "equals", skip, &value[..])),
                 Test::Differs(value) => command.arg((2, "differs", skip, &value[..])),
                 Test::Fewer(count) => command.arg((2, "fewer", skip, count)),
+                Test::AtLeast(count) => command.arg((2, "atleast", skip, count)),
             },
             Op::Get => command.arg((0, "get")),
             Op::Set { value, life, .. } => command.arg((2, "set", ms(life), &value[..])),
@@ -50,7 +59,7 @@ pub fn command(batch: &Batch, load: bool) -> Cmd {
             Op::Unrank { member } => command.arg((1, "unrank", &member[..])),
             Op::Ranked { up_to, limit } => command.arg((2, "ranked", up_to, limit)),
             Op::Latest { limit } => command.arg((1, "latest", limit)),
-            Op::Scan { cursor, effort } => command.arg((2, "scan", cursor, effort)),
+            Op::Scan { .. } => unreachable!("a scan is a batch of its own"),
         };
     }
     command
@@ -69,6 +78,13 @@ pub fn replies(batch: &Batch, value: Value) -> Option<Replies> {
         other => bytes(other).map(Reply::Value),
     };
     match value {
+        Value::Array(values) if matches!(batch.steps[..], [(_, Op::Scan { .. })]) => {
+            let [cursor, Value::Array(mut keys)] = <[Value; 2]>::try_from(values).ok()? else {
+                return None;
+            };
+            keys.insert(0, cursor);
+            Some(Replies(vec![reply(Value::Array(keys))?]))
+        }
         Value::Array(values) if values.len() == batch.steps.len() => {
             values.into_iter().map(reply).collect::<Option<_>>().map(Replies)
         }

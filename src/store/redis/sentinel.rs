@@ -1,6 +1,6 @@
 //! Asking the Sentinels which server is the primary, and how many replicas could replace it.
 //!
-//! A claim is safe once every replica that could be promoted has it. The primary cannot say how
+//! A write is safe once every replica that could be promoted has it. The primary cannot say how
 //! many those are: one that is cut off sees none, just as another is being promoted.
 
 use std::{collections::HashMap, time::Duration};
@@ -9,15 +9,10 @@ use anyhow::{Context, bail};
 use futures_util::future::join_all;
 use redis::{ConnectionAddr, ConnectionInfo};
 
-use super::dial::{Dialer, Link};
-
-/// Where to write, and how many acknowledgements make a write safe there.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Topology {
-    pub primary: ConnectionAddr,
-    pub replicas: Vec<ConnectionAddr>,
-    pub acks: u32,
-}
+use super::{
+    dial::{Dialer, Link},
+    locator::Topology,
+};
 
 /// The connections to the Sentinels, kept from one question to the next.
 #[derive(Default)]
@@ -43,10 +38,6 @@ struct Server {
 impl Sentinels {
     /// Asks all of them at once, and goes by those that answer within `patience`.
     pub async fn ask(&mut self, dialer: &Dialer, patience: Duration) -> anyhow::Result<Topology> {
-        if !dialer.uses_sentinel() {
-            let (primary, acks) = (dialer.named[0].addr().clone(), dialer.settings.replicas);
-            return Ok(Topology { primary, replicas: vec![], acks: acks.unwrap_or(0) });
-        }
         self.0.resize_with(dialer.named.len(), || None);
         let questions = self.0.iter_mut().zip(&dialer.named).map(|(link, sentinel)| async move {
             let report = tokio::time::timeout(patience, report(dialer, sentinel, link)).await;

@@ -217,3 +217,34 @@ async fn external_stores_get_a_confined_user_with_a_password_for_each_agent() {
     let sharing = stores.control(&cluster, &flags).await;
     assert_eq!(cluster.grant(&sharing, "demo/work").await.0["redis"]["password"], "for-redis");
 }
+
+#[tokio::test]
+async fn every_node_of_a_redis_cluster_behind_tls_gets_each_agents_user() {
+    let (cluster, agent, ca) = (Cluster::start().await, Agent::echo().await, Ca::generate());
+    let etcd = Etcd::cluster(1, &["--bcrypt-cost=4"]).await;
+    let mut admin = etcd.client().await;
+    admin.user_add("root", "for-etcd", None).await.unwrap();
+    admin.user_grant_role("root", "root").await.unwrap();
+    admin.auth_enable().await.unwrap();
+    let redis = RedisCluster::start(false, Some(&ca.localhost("redis"))).await;
+    for node in 0..redis.nodes.len() {
+        redis.run(node, "ACL SETUSER admin on >for-redis ~* +@all").await;
+    }
+    cluster.api.put_secret("etcd", json!({"username": "root", "password": "for-etcd"}));
+    let login = json!({"username": "admin", "password": "for-redis", "ca.crt": ca.root});
+    cluster.api.put_secret("redis", login);
+
+    let (_, named) = redis.home("demo/caller").await;
+    assert_ne!(named, redis.home("demo/worker").await.1);
+    let stores = Stores { etcd: etcd.urls().remove(0), redis: redis.urls[named].clone() };
+    let control = stores.control(&cluster, &["--etcd-secret=etcd", "--redis-secret=redis"]).await;
+    let [worker, caller] = stores.sidecars(&cluster, &control, &agent).await;
+    assert_claimed(&caller, "first").await;
+    for node in 0..redis.nodes.len() {
+        let users = async || redis.ask::<Vec<String>>(node, "ACL USERS").await.join(" ");
+        eventually("it has the user", async || users().await.contains("demo/worker")).await;
+    }
+    stores.assert_console_only_reads(&cluster, &control).await;
+    let said = reach(&["doctor", "--url", &worker.url("")]).await.stdout;
+    assert!(said.contains("ok    store") && !said.contains("may not read"), "{said}");
+}

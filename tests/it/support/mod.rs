@@ -12,6 +12,7 @@ mod pki;
 mod ports;
 mod process;
 mod python;
+mod redis_cluster;
 mod redis_server;
 mod relay;
 mod replicas;
@@ -22,7 +23,8 @@ use std::path::{Path, PathBuf};
 
 pub use self::{
     agent::*, dev::*, etcd::*, load::*, mesh::*, metrics::*, node::*, pair::*, pki::*, ports::*,
-    process::*, python::*, redis_server::*, relay::*, replicas::*, source::*, wait::*,
+    process::*, python::*, redis_cluster::*, redis_server::*, relay::*, replicas::*, source::*,
+    wait::*,
 };
 
 /// A path in the checkout.

@@ -1,0 +1,134 @@
+//! Checks the store: that it takes writes, has lost no data and is set up to lose none. What could
+//! not be checked is said, so that no silence passes for soundness.
+
+use std::time::Duration;
+
+use super::{Finding, finding::some_of, within};
+use crate::{
+    config::{OnLoss, Settings},
+    registry::{MARKS, Record, Registry},
+    store::{Review, Standing, Store},
+};
+
+/// The life of the entry that proves that the store takes writes.
+const TRIAL_LIFE: Duration = Duration::from_secs(1);
+
+/// `etcd` is the registry and its records, if it answers.
+pub async fn check(
+    settings: &Settings,
+    store: Result<&Store, &anyhow::Error>,
+    etcd: Option<(&Registry, &[Record])>,
+) -> Finding {
+    let broken = |error: &anyhow::Error| {
+        let remedy = "start Redis, or correct store.redis and its TLS files and login; until then \
+                      keyed calls to this agent are refused";
+        Finding::fail("store", format!("{error:#}"), remedy)
+    };
+    let store = match store {
+        Ok(_) if settings.agent.port.is_none() && !settings.store.names_redis() => {
+            return Finding::skip("store", "an agent that only calls needs none");
+        }
+        Ok(store) => store,
+        Err(error) => return broken(error),
+    };
+    if let Err(error) = within("Redis", store.set_affinity(&["doctor"], "", TRIAL_LIFE)).await {
+        return broken(&error);
+    }
+    let (registry, records) = etcd.unzip();
+    let (review, (standing, unseen)) =
+        tokio::join!(within("Redis", store.review()), standing(settings, store, registry));
+    let mut review = review.unwrap_or_else(|error| Review {
+        weaknesses: vec![format!("Redis's settings cannot be read: {error}")],
+        ..Review::default()
+    });
+    review.unchecked.extend(unseen);
+    let apart = apart(settings, store, records.unwrap_or_default());
+    let mut finding = judge(settings, standing, &apart, &review);
+    if !review.unchecked.is_empty() {
+        finding.detail += &format!(". Not checked: {}", review.unchecked.join("; "));
+    }
+    finding
+}
+
+/// Also says which loss could have been missed.
+async fn standing(
+    settings: &Settings,
+    store: &Store,
+    registry: Option<&Registry>,
+) -> (Standing, Option<String>) {
+    let id = store.id().filter(|_| settings.store.names_redis());
+    let Some((id, agent)) = id.zip(settings.agent.name().ok()) else { return Default::default() };
+    if settings.agent.port.is_none() {
+        let why = "whether Redis has lost data, which the sidecars of called agents notice";
+        return (Standing::default(), Some(why.to_owned()));
+    }
+    let remembered = match registry {
+        Some(registry) => within("etcd", registry.remembered(&agent, &id)).await.ok(),
+        None => None,
+    };
+    let earlier = "whether Redis lost data while no sidecar of this agent ran";
+    let unseen = match &remembered {
+        Some(found) => {
+            store.recall(found.mark.as_deref(), &found.epochs);
+            let why = || format!("{earlier}, since this etcd user may not read {MARKS}{agent}/");
+            found.denied.then(why)
+        }
+        None => Some(format!("{earlier}, since etcd does not answer")),
+    };
+    match within("Redis", store.look_for_loss()).await {
+        Ok(standing) => (standing, unseen),
+        Err(error) => {
+            (*store.standing().borrow(), Some(format!("whether Redis has lost data: {error}")))
+        }
+    }
+}
+
+/// The agent's other replicas that have another store.
+fn apart(settings: &Settings, store: &Store, records: &[Record]) -> Vec<String> {
+    let (agent, id) = (&settings.agent, store.id());
+    (records.iter())
+        .filter(|other| other.agent_id == agent.id && other.namespace == agent.namespace)
+        .filter(|other| {
+            other.instance_id != agent.instance && (id.is_none() || other.store_id != id)
+        })
+        .map(|other| other.instance_id.clone())
+        .collect()
+}
+
+fn judge(settings: &Settings, standing: Standing, apart: &[String], review: &Review) -> Finding {
+    if let Some(at) = standing.lost_at {
+        let (at, on_loss) = (humantime::format_rfc3339_seconds(at), settings.store.on_loss);
+        let loss = format!("Redis has lost data, as noticed at {at}, so {}", on_loss.consequence());
+        let detail = [&[loss], &review.weaknesses[..]].concat().join("; ");
+        let remedy = "find the cause, stop callers from resending calls of before then, and run \
+                      `reach accept-loss`";
+        return match on_loss {
+            OnLoss::Warn => Finding::warn("store", detail, remedy),
+            OnLoss::Refuse => Finding::fail("store", detail, remedy),
+        };
+    }
+    if !apart.is_empty() {
+        let detail = format!(
+            "a resent call could run twice, since these replicas do not share this store: {}",
+            some_of(apart)
+        );
+        return Finding::warn("store", detail, "give every replica the same store.redis");
+    }
+    if !review.out_of_reach.is_empty() {
+        let detail = format!(
+            "keyed calls will be refused if the Redis Cluster moves this agent's slot: {}",
+            some_of(&review.out_of_reach)
+        );
+        let remedy = "let this sidecar reach every node, with the same login and +cluster|nodes";
+        return Finding::warn("store", detail, remedy);
+    }
+    if !review.weaknesses.is_empty() {
+        let remedy = "correct that, or accept that a call may run twice after such a fault";
+        return Finding::warn("store", review.weaknesses.join("; "), remedy);
+    }
+    let detail = match settings.store.names_redis() {
+        true => "Redis takes writes, evicts nothing and keeps an append-only file",
+        false => "in memory, so idempotency records and sessions end with the sidecar",
+    };
+    Finding::ok("store", detail)
+}
