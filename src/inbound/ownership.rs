@@ -53,7 +53,9 @@ impl Inbound {
     pub(super) fn seal_session(&self, call: &InboundCall, answer: &mut HeaderMap) {
         let Some(name) = adapters::session_header(answer) else { return };
         let seal = |id: &HeaderValue| self.seal.close(&call.scope(), id.as_bytes());
-        answer.extend(answer.get(&name).and_then(seal).map(|sealed| (name, sealed)));
+        if let Some(sealed) = answer.get(&name).and_then(seal) {
+            answer.insert(name, sealed);
+        }
     }
 
     /// Tells a peer which replica has a task. The agent is not asked, and only a name is told.
