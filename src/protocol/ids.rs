@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::{Uuid, Variant};
 
-use super::{Code, Problem, Traceparent, excerpt, headers};
+use super::{Code, Problem, excerpt};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
@@ -202,19 +202,6 @@ pub struct TraceId(pub [u8; 16]);
 impl TraceId {
     pub fn generate() -> Self {
         Self(random())
-    }
-
-    /// The trace of a request's `traceparent`. Without a sound one, the request is given one, in
-    /// the trace that `given` names or else in a new one, as W3C Trace Context asks.
-    pub fn join(fields: &mut http::HeaderMap, given: Option<&HeaderValue>) -> Self {
-        let parent = fields.get(headers::TRACEPARENT);
-        if let Some(parent) = parent.and_then(|parent| Traceparent::parse(parent.as_bytes())) {
-            return parent.trace;
-        }
-        let trace = given.and_then(|id| Self::parse(id.as_bytes())).unwrap_or_else(Self::generate);
-        fields.remove(headers::TRACESTATE);
-        fields.insert(headers::TRACEPARENT, Traceparent::new(trace, true).header());
-        trace
     }
 
     /// Reads 32 hex digits, or a UUID.

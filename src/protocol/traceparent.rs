@@ -1,14 +1,17 @@
 //! The `traceparent` header of W3C Trace Context.
 
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue};
 
 use super::{
-    TraceId,
+    TraceId, headers,
     ids::{ascii, random, write_hex},
 };
 
 /// Version, trace, span and flags.
 const FORM: &[u8; 55] = b"00-00000000000000000000000000000000-0000000000000000-00";
+
+/// Begins a span id that stands for no span. The header has no flag for "not yet decided".
+const UNDECIDED: &[u8; 4] = b"open";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Traceparent {
@@ -22,6 +25,19 @@ impl Traceparent {
     /// A new span in `trace`.
     pub fn new(trace: TraceId, sampled: bool) -> Self {
         Self { trace, span: random(), sampled }
+    }
+
+    /// For a sidecar that records no spans, and so has no ground to ask others to. W3C Trace
+    /// Context says to leave the flag unset then.
+    pub fn undecided(trace: TraceId) -> Self {
+        let mut parent = Self::new(trace, false);
+        parent.span[..UNDECIDED.len()].copy_from_slice(UNDECIDED);
+        parent
+    }
+
+    /// Whether sampling is still for the first sidecar with a collector to decide.
+    pub fn is_undecided(&self) -> bool {
+        !self.sampled && self.span.starts_with(UNDECIDED)
     }
 
     pub fn parse(value: &[u8]) -> Option<Self> {
@@ -50,6 +66,21 @@ impl Traceparent {
         write_hex(&self.span, &mut text[36..52]);
         text[54] += u8::from(self.sampled);
         ascii(&text)
+    }
+}
+
+impl TraceId {
+    /// The trace of a request's `traceparent`. Without a sound one, the request is given one, in
+    /// the trace that `given` names or else in a new one, as W3C Trace Context asks.
+    pub fn join(fields: &mut HeaderMap, given: Option<&HeaderValue>) -> Self {
+        let parent = fields.get(headers::TRACEPARENT);
+        if let Some(parent) = parent.and_then(|parent| Traceparent::parse(parent.as_bytes())) {
+            return parent.trace;
+        }
+        let trace = given.and_then(|id| Self::parse(id.as_bytes())).unwrap_or_else(Self::generate);
+        fields.remove(headers::TRACESTATE);
+        fields.insert(headers::TRACEPARENT, Traceparent::undecided(trace).header());
+        trace
     }
 }
 

@@ -75,12 +75,14 @@ impl Tracer {
         let fields = request.headers_mut();
         let parent = fields.get(headers::TRACEPARENT);
         let parent = parent.and_then(|parent| Traceparent::parse(parent.as_bytes()));
-        let own = match parent {
+        let root = |trace| Traceparent::new(trace, fastrand::f64() < self.sample_ratio);
+        let (own, parent) = match parent {
+            Some(parent) if parent.is_undecided() => (root(parent.trace), None),
             Some(Traceparent { sampled: false, .. }) => return None,
-            Some(parent) => Traceparent::new(parent.trace, true),
+            Some(parent) => (Traceparent::new(parent.trace, true), Some(parent)),
             None => {
                 fields.remove(headers::TRACESTATE);
-                Traceparent::new(named_trace(fields), fastrand::f64() < self.sample_ratio)
+                (root(named_trace(fields)), None)
             }
         };
         fields.insert(headers::TRACEPARENT, own.header());
@@ -128,14 +130,14 @@ impl Tracer {
 }
 
 impl Span {
-    /// Notes the answer's head, and makes the span end with its body.
+    /// Records the answer's head, and makes the span end with its body.
     pub fn end_with(span: Option<Box<Self>>, response: Response<Body>) -> Response<Body> {
         let Some(mut span) = span else { return response };
-        span.note(&response);
+        span.record_answer(&response);
         response.map(|body| body.holding(span))
     }
 
-    fn note(&mut self, response: &Response<Body>) {
+    fn record_answer(&mut self, response: &Response<Body>) {
         self.answered = true;
         let status = response.status();
         self.set("http.response.status_code", Value::IntValue(status.as_u16().into()));

@@ -198,3 +198,26 @@ async fn sidecars_without_a_collector_pass_the_context_on_unchanged() {
     assert_eq!(call.headers["traceparent"], traceparent);
     assert_eq!(call.headers["tracestate"], "vendor=1");
 }
+
+#[tokio::test]
+async fn a_new_trace_is_sampled_only_by_a_sidecar_that_has_a_collector() {
+    let (mesh, collector, agent) = tokio::join!(Mesh::start(), Collector::start(), Agent::echo());
+    let worker = |id| mesh.sidecar(id).agent(agent.port);
+    let exporting = |id| worker(id).settings(exporting_to(collector.0.port));
+    let (caller, _plain, _none, _all) = tokio::join!(
+        mesh.sidecar("caller").start(),
+        worker("plain").start(),
+        exporting("none").settings(json!({"tracing": {"sample_ratio": 0}})).start(),
+        exporting("all").start(),
+    );
+    let mut trace = String::new();
+    for (id, flags) in [("plain", "00"), ("none", "00"), ("all", "01")] {
+        let answer = caller.get(&format!("/agents/{id}/x")).answer().await.ok();
+        trace = answer.header("agent-reach-trace-id").unwrap().to_owned();
+        let call = agent.last_call();
+        let parts: Vec<_> = call.header("traceparent").unwrap().split('-').collect();
+        assert_eq!((parts[1], parts[3]), (&*trace, flags), "{id}");
+    }
+    let spans = collector.spans(1).await;
+    assert_eq!(json!([spans.len(), spans[0]["trace"], spans[0]["parent"]]), json!([1, trace, ""]));
+}
