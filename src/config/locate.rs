@@ -1,109 +1,80 @@
-//! Finds a key again in the text that it was read from. The YAML parser gives positions only with
-//! errors, so a line is found by parsing once more and failing on purpose at the key.
+//! Finds a value again in the text that it was read from. The tree that serde makes of the text has
+//! lost lines and spellings, so they are read from a parser's events.
 
-use std::fmt;
-
-use serde::{
-    Deserialize, Deserializer,
-    de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Visitor},
-};
+use serde_saphyr::granit_parser::{Event, Parser, Span};
 
 use super::shape::fold;
 
-const FOUND: &str = "this is the place";
-
 /// The line of the key or list item at `path`, else of the nearest one that encloses it.
 pub fn line(text: &str, path: &[String]) -> Option<usize> {
-    (1..=path.len()).rev().find_map(|length| {
-        let seek = Seek { path: &path[..length], fail_there: true };
-        let error = seek.deserialize(serde_yaml::Deserializer::from_str(text)).err()?;
-        error.location().filter(|_| error.to_string().contains(FOUND)).map(|place| place.line())
-    })
+    let mut line = None;
+    descend(text, path, |span| line = Some(span.start.line()));
+    line
 }
 
 /// A scalar as it was typed: `1.10`, not the number 1.1.
 pub fn spelling(text: &str, path: &[String]) -> Option<String> {
-    Seek { path, fail_there: false }.deserialize(serde_yaml::Deserializer::from_str(text)).ok()?
-}
-
-#[derive(Clone, Copy)]
-struct Seek<'p> {
-    path: &'p [String],
-    fail_there: bool,
-}
-
-impl Seek<'_> {
-    fn deeper(self) -> Self {
-        Self { path: &self.path[1..], ..self }
+    match descend(text, path, drop)? {
+        Event::Scalar(typed, ..) => Some(typed.into_owned()),
+        _ => None,
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Seek<'_> {
-    type Value = Option<String>;
-
-    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Self::Value, D::Error> {
-        if self.path.is_empty() && !self.fail_there {
-            return String::deserialize(from).map(Some);
+/// The event that begins the value at `path`. `passed` gets each key or list item on the way.
+fn descend<'t>(text: &'t str, path: &[String], mut passed: impl FnMut(Span)) -> Option<Event<'t>> {
+    let mut depth = 0;
+    let nodes = Parser::new_from_str(text).map_while(Result::ok).filter_map(|(event, span)| {
+        let own = depth;
+        match event {
+            Event::MappingStart(..) | Event::SequenceStart(..) => depth += 1,
+            Event::MappingEnd | Event::SequenceEnd => depth -= 1,
+            _ => {}
         }
-        from.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Seek<'_> {
-    type Value = Option<String>;
-
-    /// Ends the error for any scalar.
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.path.is_empty() { FOUND } else { "a section or a list" })
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        if self.path.is_empty() {
-            return Err(Error::custom(FOUND));
-        }
-        let mut found = None;
-        while let Some(wanted) = map.next_key_seed(Key(self))? {
-            if wanted {
-                found = map.next_value_seed(self.deeper())?;
-            } else {
-                map.next_value::<IgnoredAny>()?;
+        event.is_node().then_some(Node { depth: own, event, span })
+    });
+    let (mut nodes, mut at) = (nodes.collect::<Vec<_>>(), 0);
+    for step in path {
+        let parent = nodes.get(at)?;
+        let within = (at + 1..nodes.len()).take_while(|&i| nodes[i].depth > parent.depth);
+        let mut children = within.filter(|&i| nodes[i].depth == parent.depth + 1);
+        let is_step = |&i: &usize| matches!(&nodes[i].event, Event::Scalar(key, ..) if fold(key) == fold(step));
+        let (entry, value) = match parent.event {
+            Event::SequenceStart(..) => {
+                children.nth(step.parse().ok()?).map(|item| (item, item))?
             }
-        }
-        Ok(found)
+            _ => children.step_by(2).find(is_step).map(|key| (key, key + 1))?,
+        };
+        passed(nodes[entry].span);
+        at = match nodes.get(value)?.event {
+            Event::Alias(id) => nodes.iter().position(|node| node.event.anchor_id() == Some(id))?,
+            _ => value,
+        };
     }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-        let index = self.path.first().ok_or_else(|| Error::custom(FOUND))?;
-        for _ in 0..index.parse::<usize>().map_err(Error::custom)? {
-            list.next_element::<IgnoredAny>()?;
-        }
-        let found = list.next_element_seed(self.deeper())?;
-        while list.next_element::<IgnoredAny>()?.is_some() {}
-        Ok(found.flatten())
-    }
+    nodes.drain(at..).next().map(|node| node.event)
 }
 
-/// Reads a key, and tells whether it is the next step of the path.
-struct Key<'p>(Seek<'p>);
-
-impl<'de> DeserializeSeed<'de> for Key<'_> {
-    type Value = bool;
-
-    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<bool, D::Error> {
-        from.deserialize_str(self)
-    }
+struct Node<'t> {
+    depth: i32,
+    event: Event<'t>,
+    span: Span,
 }
 
-impl Visitor<'_> for Key<'_> {
-    type Value = bool;
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a key")
-    }
-
-    fn visit_str<E: Error>(self, key: &str) -> Result<bool, E> {
-        let Seek { path, fail_there } = self.0;
-        let wanted = fold(key) == fold(&path[0]);
-        if wanted && fail_there && path.len() == 1 { Err(E::custom(FOUND)) } else { Ok(wanted) }
+    #[test]
+    fn a_value_is_found_through_lists_aliases_and_other_spellings() {
+        let text = "x: &shared\n  v: 1.10\nv: v\nList:\n# first\n- [v, {v: 1}]\n- {k: v,\n   v: 2.50}\n\
+                    same-as: *shared";
+        let found = |path: &str| {
+            let path: Vec<_> = path.split('.').map(str::to_owned).collect();
+            (line(text, &path), spelling(text, &path))
+        };
+        assert_eq!(found("list.1.v"), (Some(8), Some("2.50".to_owned())));
+        assert_eq!(found("same_as.v"), (Some(2), Some("1.10".to_owned())));
+        assert_eq!(found("list.1.absent"), (Some(7), None));
+        assert_eq!(found("list.2"), (Some(4), None));
+        assert_eq!(found("absent"), (None, None));
     }
 }
