@@ -17,7 +17,7 @@ use crate::{
     protocol::{ContextId, Intent, MessageId, SessionId, excerpt, headers, timeout},
     tools::{
         Exit, Failure, Target,
-        call::{Answer, AnswerBody, Prepared, Wish},
+        call::{Answer, AnswerBody, CallSpec, Prepared},
     },
 };
 
@@ -78,17 +78,17 @@ pub struct Args {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let (wish, place) = (args.wish()?, args.target.place(&args.sidecar)?);
-    let mut login = wish.headers.clone();
+    let (spec, place) = (args.spec()?, args.target.place(&args.sidecar)?);
+    let mut login = spec.headers.clone();
     headers::remove_where(&mut login, |name| {
         headers::is_reserved(name) || name == headers::IDEMPOTENCY_KEY || name == "prefer"
     });
     let target = Target::find(place, &login).await?;
     if let Some(why) = target.document.as_ref().err().filter(|_| target.is_direct()) {
-        wish.intent.inspect(|_| output::note(format!("note: the intent goes unchecked: {why}")));
+        spec.intent.inspect(|_| output::note(format!("note: the intent goes unchecked: {why}")));
     }
     let keys = target.is_direct().then(|| args.key.read()).transpose()?;
-    let call = wish.prepare(&target, keys.as_ref().and_then(|keys| keys.as_ref().ok()))?;
+    let call = spec.prepare(&target, keys.as_ref().and_then(|keys| keys.as_ref().ok()))?;
     match keys {
         Some(Err(variable)) => {
             output::note(format!("note: the call goes unsigned, since {variable} holds no key"));
@@ -130,11 +130,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 impl Args {
-    fn wish(&self) -> anyhow::Result<Wish> {
+    fn spec(&self) -> anyhow::Result<CallSpec> {
         let mut fields = self.target.headers()?;
         fields.extend(self.message_id.as_ref().map(|id| (headers::MESSAGE_ID, id.header())));
         fields.extend(self.session_id.as_ref().map(|id| (headers::SESSION_ID, id.header())));
-        let wish = Wish {
+        let spec = CallSpec {
             method: self.method.clone(),
             intent: self.intent,
             context: self.context_id,
@@ -142,7 +142,7 @@ impl Args {
             body: self.body.read()?,
             timeout: self.timeout,
         };
-        Ok(wish.check()?)
+        Ok(spec.check()?)
     }
 }
 

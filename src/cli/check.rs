@@ -45,7 +45,7 @@ struct Report {
 pub fn run(Args { file, kind, json }: Args) -> anyhow::Result<()> {
     let mut report = Report::default();
     let checked = report.file(&file, kind);
-    let (summary, read) = report.note(checked).unwrap_or_default();
+    let (summary, read) = report.collect_error(checked).unwrap_or_default();
     let Report { errors, warnings } = report;
     if json {
         let report =
@@ -105,17 +105,17 @@ impl Report {
         self.warnings.extend_from_slice(&settings.warnings);
         let profile = agent.profile.as_ref().and_then(|file| {
             let profile = self.profile(file, Some(&name), limits);
-            self.note(profile)
+            self.collect_error(profile)
         });
         if let Some(path) = &policy.rego {
-            self.note(policy::check_rego(path));
+            self.collect_error(policy::check_rego(path));
         }
         if let Some(gateway) = &settings.gateway {
-            self.note(crate::gateway::check(gateway));
+            self.collect_error(crate::gateway::check(gateway));
         }
         if identity.files.is_some() {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            self.note(runtime.block_on(Identity::start(settings)));
+            self.collect_error(runtime.block_on(Identity::start(settings)));
         }
         let issuer_roots = identity.issuer.as_ref().map(|issuer| issuer.roots.clone());
         let certificates = [
@@ -127,10 +127,10 @@ impl Report {
             &settings.tracing.roots,
         ];
         for file in certificates.into_iter().flatten() {
-            self.note(holds_pem::<CertificateDer>(file, "certificate"));
+            self.collect_error(holds_pem::<CertificateDer>(file, "certificate"));
         }
         for file in [&registry.tls.key, &store.tls.key].into_iter().flatten() {
-            self.note(holds_pem::<PrivateKeyDer>(file, "private key"));
+            self.collect_error(holds_pem::<PrivateKeyDer>(file, "private key"));
         }
         Ok(json!({
             "agent": name,
@@ -159,7 +159,7 @@ impl Report {
     }
 
     /// Keeps an error for the end, so that one run shows the faults of every file.
-    fn note<T>(&mut self, checked: anyhow::Result<T>) -> Option<T> {
+    fn collect_error<T>(&mut self, checked: anyhow::Result<T>) -> Option<T> {
         checked.map_err(|error| self.errors.push(format!("{error:#}"))).ok()
     }
 }

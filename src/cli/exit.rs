@@ -2,7 +2,7 @@
 
 use std::{io, process::ExitCode};
 
-use clap::{CommandFactory, error::ErrorKind};
+use clap::error::ErrorKind;
 use serde_json::json;
 
 use super::output;
@@ -39,7 +39,7 @@ pub fn with(result: anyhow::Result<()>) -> ExitCode {
 }
 
 /// Prints help where that was asked for, and otherwise puts clap's paragraphs on one line.
-pub fn usage(error: clap::Error) -> anyhow::Result<()> {
+pub fn usage(error: clap::Error, reach: &clap::Command) -> anyhow::Result<()> {
     if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         error.exit();
     }
@@ -49,9 +49,9 @@ pub fn usage(error: clap::Error) -> anyhow::Result<()> {
         .flat_map(|part| part.split("tip: "))
         .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
         .filter(|part| !part.is_empty() && !part.starts_with("to pass "));
-    let command = std::env::args_os().nth(1).and_then(|name| {
-        super::Cli::command().find_subcommand(name).map(|found| format!(" {}", found.get_name()))
-    });
+    let command = std::env::args_os()
+        .nth(1)
+        .and_then(|name| reach.find_subcommand(name).map(|found| format!(" {}", found.get_name())));
     let help = format!("see `reach{} --help`", command.unwrap_or_default());
     Err(Exit::Usage.because(said.chain([help]).collect::<Vec<_>>().join("; ")).into())
 }

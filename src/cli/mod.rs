@@ -24,7 +24,7 @@ mod sidecar;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A light sidecar that lets AI agents find and call each other over signed mTLS.
 #[derive(Parser)]
@@ -78,7 +78,10 @@ enum Command {
 
 /// Runs the `reach` command line with this process's arguments.
 pub fn run() -> ExitCode {
-    exit::with(Cli::try_parse().map_or_else(exit::usage, |cli| dispatch(cli.command)))
+    exit::with(match Cli::try_parse() {
+        Ok(cli) => dispatch(cli.command),
+        Err(error) => exit::usage(error, &Cli::command()),
+    })
 }
 
 fn dispatch(command: Command) -> anyhow::Result<()> {
@@ -100,6 +103,6 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::AcceptLoss(args) => accept_loss::run(args),
         Command::Inject(args) => inject::run(args),
         Command::Rotate(args) => rotate::run(args),
-        Command::Completions(args) => completions::run(args),
+        Command::Completions(args) => completions::run(args, Cli::command()),
     }
 }

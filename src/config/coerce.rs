@@ -2,13 +2,23 @@
 //! for true, one item for a list. What cannot be fitted is reported without quoting its value,
 //! which may be a secret in the wrong place.
 
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{
     document::Document,
     locate,
-    shape::{Shape, choices, fold, leaves, names, nearest},
+    shape::{Shape, choices, fold, leaves, names, nearest, schema_of},
 };
+
+impl Document {
+    /// The value, less whatever was faulty. `None` if too little is left.
+    pub fn decode<T: DeserializeOwned + JsonSchema>(&mut self) -> Option<T> {
+        coerce(self, &schema_of::<T>());
+        self.deserialize()
+    }
+}
 
 /// Fits the document's whole tree to `schema`.
 pub fn coerce(document: &mut Document, schema: &Value) {

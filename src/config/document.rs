@@ -4,22 +4,14 @@
 use std::path::Path;
 
 use anyhow::{anyhow, bail};
-use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use serde_path_to_error::Segment;
 
-use super::{coerce::coerce, locate, read_text, shape::schema_of};
+use super::{locate, read_text};
 
 /// Finding a line costs a parse, and nobody reads a longer list.
 const MOST_FINDINGS: usize = 50;
-
-/// Reads any file of ours strictly: unknown keys and bad values are errors that name their lines.
-pub fn load_yaml<T: DeserializeOwned + JsonSchema>(file: &Path) -> anyhow::Result<T> {
-    let mut document = Document::read(file)?;
-    let value = document.decode();
-    Ok(document.finish(value)?.0)
-}
 
 #[derive(Default)]
 pub struct Document {
@@ -66,13 +58,8 @@ impl Document {
         self.tree.as_object().into_iter().flat_map(Map::keys).map(String::as_str)
     }
 
-    /// The value, less whatever was faulty. `None` if too little is left.
-    pub fn decode<T: DeserializeOwned + JsonSchema>(&mut self) -> Option<T> {
-        coerce(self, &schema_of::<T>());
-        self.decode_coerceed()
-    }
-
-    pub(super) fn decode_coerceed<T: DeserializeOwned>(&mut self) -> Option<T> {
+    /// [`Self::decode`], for a tree that has been coerced already.
+    pub(super) fn deserialize<T: DeserializeOwned>(&mut self) -> Option<T> {
         for _ in 0..MOST_FINDINGS {
             let error = match serde_path_to_error::deserialize(&self.tree) {
                 Ok(value) => return Some(value),
@@ -141,7 +128,7 @@ impl Document {
         self.findings.iter().find(within).map(|finding| finding.message.as_str())
     }
 
-    /// Notes that `variable`, not the file, is to blame for faults at `path`.
+    /// Records that `variable`, not the file, is to blame for faults at `path`.
     pub(super) fn blame(&mut self, path: &[String], variable: &str) {
         self.overrides.push((path.to_vec(), variable.to_owned()));
     }

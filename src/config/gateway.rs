@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-use super::{Settings, document::Document};
+use super::document::Document;
 use crate::protocol::headers::is_loopback_host;
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -72,8 +72,7 @@ fn default_listen() -> SocketAddr {
     (Ipv4Addr::UNSPECIFIED, 8443).into()
 }
 
-pub(super) fn check(settings: &Settings, document: &mut Document) {
-    let Some(GatewaySettings { jwt, .. }) = &settings.gateway else { return };
+pub(super) fn check(GatewaySettings { jwt, .. }: &GatewaySettings, document: &mut Document) {
     let mut require = |setting: &str, holds: bool, remedy: &str| {
         if !holds {
             document.error(&setting.split('.').collect::<Vec<_>>(), remedy);
@@ -109,14 +108,4 @@ pub(super) fn check(settings: &Settings, document: &mut Document) {
         "write a duration from 1s to 24h",
     );
     require("gateway.jwt.leeway", jwt.leeway.as_secs() <= 600, "write a duration from 0s to 10m");
-    require(
-        "agent.port",
-        settings.agent.port.is_none(),
-        "a gateway serves no agent: leave this out",
-    );
-    require(
-        "context.plan_before_execute",
-        !settings.context.plan_before_execute,
-        "a gateway remembers no plans: leave this out",
-    );
 }

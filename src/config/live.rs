@@ -30,7 +30,7 @@ impl<T: Send + Sync + 'static> Live<T> {
         path: &Path,
         read: impl Fn(&Path) -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<Self> {
-        // Noted before it is read, so that no change falls between the two.
+        // Recorded before it is read, so that no change falls between the two.
         let seen = Seen::now(&[path.to_owned()])?;
         let first = Self::fixed(read(path)?);
         let (shared, path) = (first.shared.clone(), path.to_owned());

@@ -2,17 +2,26 @@
 
 use std::path::Path;
 
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{
     Settings,
     coerce::coerce,
     document::Document,
-    gateway, rules,
+    rules,
     shape::{Shape, leaves, nearest, schema_of},
     variables::{self, Variables, variable_for},
 };
 use crate::protocol::excerpt;
+
+/// Reads any file of ours strictly: unknown keys and bad values are errors that name their lines.
+pub fn load_yaml<T: DeserializeOwned + JsonSchema>(file: &Path) -> anyhow::Result<T> {
+    let mut document = Document::read(file)?;
+    let value = document.decode();
+    Ok(document.finish(value)?.0)
+}
 
 /// Reads `file`, or with `None` the variables alone. The error lists every fault.
 pub fn load_settings(file: Option<&Path>) -> anyhow::Result<Settings> {
@@ -35,8 +44,7 @@ pub fn load_stores<'f>(
     gather(&mut document, folder, &variables);
     let settings = decode(&mut document);
     if let Some(settings) = &settings {
-        rules::check_values(settings, &mut document);
-        rules::check_together(settings, &mut document);
+        rules::check(settings, &mut document);
         // The rest may be a sidecar's, whose files and variables are not here.
         let read = |path: &[String]| match path {
             [section, key, ..] if section == "identity" => key == "issuer",
@@ -93,7 +101,7 @@ fn open(file: Option<&Path>) -> anyhow::Result<(Document, &Path)> {
     Ok((document, file.and_then(Path::parent).unwrap_or(Path::new(""))))
 }
 
-/// Resolves paths, applies the variables, and notes the files and variables that are missing.
+/// Resolves paths, applies the variables, and reports the files and variables that are missing.
 fn gather(document: &mut Document, folder: &Path, variables: &Variables) {
     let schema = schema_of::<Settings>();
     let is_text = |(path, shape)| matches!(shape, Shape::Text).then_some(path);
@@ -118,9 +126,7 @@ fn gather(document: &mut Document, folder: &Path, variables: &Variables) {
 fn checked(mut document: Document) -> anyhow::Result<Settings> {
     let settings = decode(&mut document);
     if let Some(settings) = &settings {
-        rules::check_values(settings, &mut document);
-        rules::check_together(settings, &mut document);
-        gateway::check(settings, &mut document);
+        rules::check(settings, &mut document);
     }
     let (settings, warnings) = document.finish(settings)?;
     Ok(Settings { warnings, ..settings })
@@ -147,7 +153,7 @@ fn decode(document: &mut Document) -> Option<Settings> {
             }
         }
     }
-    document.decode_coerceed()
+    document.deserialize()
 }
 
 fn names_a_file(path: &[String]) -> bool {

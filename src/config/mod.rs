@@ -23,12 +23,12 @@ mod variables;
 mod watch;
 
 pub use self::tracing::TracingSettings;
-pub use document::{Document, load_yaml};
+pub use document::Document;
 pub use gateway::{GatewaySettings, GatewayTls, JwtSettings};
 pub use identity::*;
 pub use kind::FileKind;
 pub use live::Live;
-pub use load::{load_settings, load_stores, preview_settings, setting_variable};
+pub use load::{load_settings, load_stores, load_yaml, preview_settings, setting_variable};
 pub use profile::{load_profile, parse_profile};
 pub use registry::*;
 pub use rules::check_values;

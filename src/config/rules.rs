@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::uri::{Authority, PathAndQuery};
 use url::Url;
 
-use super::{Settings, document::Document};
+use super::{Settings, document::Document, gateway};
 use crate::protocol::AgentName;
 
 /// Below this, an etcd election or a short network fault can outlast the lease.
@@ -16,6 +16,14 @@ const LONGEST: Duration = Duration::from_secs(24 * 3600);
 
 /// The deepest JSON that is parsed without risk to the stack.
 const DEEPEST_JSON: usize = 128;
+
+pub fn check(settings: &Settings, document: &mut Document) {
+    check_values(settings, document);
+    check_together(settings, document);
+    if let Some(own) = &settings.gateway {
+        gateway::check(own, document);
+    }
+}
 
 /// Checks each value by itself.
 pub fn check_values(settings: &Settings, document: &mut Document) {
@@ -143,7 +151,7 @@ pub fn check_values(settings: &Settings, document: &mut Document) {
 }
 
 /// Checks the settings that depend on each other, and warns of the unwise.
-pub fn check_together(settings: &Settings, document: &mut Document) {
+fn check_together(settings: &Settings, document: &mut Document) {
     let Settings { agent, listen, registry, identity, signing, store, policy, limits, .. } =
         settings;
     let mut refuse = |setting: &str, faulty: bool, remedy: &str| {
@@ -187,6 +195,17 @@ pub fn check_together(settings: &Settings, document: &mut Document) {
         "limits.buffered_total",
         limits.buffered_total < limits.buffered_body,
         "must hold one whole body: raise it, or lower limits.buffered_body",
+    );
+    let is_gateway = settings.gateway.is_some();
+    refuse(
+        "agent.port",
+        is_gateway && agent.port.is_some(),
+        "a gateway serves no agent: leave this out",
+    );
+    refuse(
+        "context.plan_before_execute",
+        is_gateway && settings.context.plan_before_execute,
+        "a gateway remembers no plans: leave this out",
     );
     let listeners = [
         ("listen.local", listen.local),

@@ -15,7 +15,7 @@ const HOLD_SCHEMAS: &str = "items prefixItems additionalItems unevaluatedItems c
 const NAME_SCHEMAS: &str =
     "properties patternProperties dependentSchemas dependencies definitions $defs";
 
-/// The other keywords of drafts 4 to 2020-12, and the notes that OpenAPI generators add.
+/// The other keywords of drafts 4 to 2020-12, and the annotations that OpenAPI generators add.
 const OTHERS: &str = "type enum const required dependentRequired minProperties maxProperties \
     minItems maxItems uniqueItems minContains maxContains minLength maxLength pattern format \
     minimum maximum exclusiveMinimum exclusiveMaximum multipleOf contentEncoding contentMediaType \

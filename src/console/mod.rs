@@ -41,7 +41,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Console {
     registry: Registry,
-    /// `None` in a mesh without Redis, which has neither edges nor replay.
+    /// `None` in a mesh without Redis, which has neither edges nor transcripts.
     store: Option<Observer>,
     access: Access,
     reading: Mutex<Reading>,

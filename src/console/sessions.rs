@@ -1,4 +1,4 @@
-//! Finding sessions, and their replay records.
+//! Finding sessions, and their transcripts.
 
 use std::cmp::Reverse;
 

@@ -1,16 +1,22 @@
 //! Decides whether a certificate chain belongs to an agent of this mesh, and until when.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{Context, anyhow, ensure};
 use aws_lc_rs::digest;
-use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime, pem::PemObject};
+use rustls::{
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, TrustAnchor, UnixTime, pem::PemObject},
+};
 use webpki::{EndEntityCert, KeyUsage};
 
 use crate::protocol::{AgentName, excerpt, unix_seconds};
+
+pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
 
 /// An agent whose chain has been verified.
 #[derive(Clone, Debug)]
@@ -118,7 +124,7 @@ impl Roots {
             Side::Client => KeyUsage::client_auth(),
             Side::Server => KeyUsage::server_auth(),
         };
-        let algorithms = super::tls::PROVIDER.signature_verification_algorithms.all;
+        let algorithms = PROVIDER.signature_verification_algorithms.all;
         let time = UnixTime::since_unix_epoch(Duration::from_secs(unix_seconds(now)));
         let path =
             leaf.verify_for_usage(algorithms, &anchors, intermediates, time, usage, None, None)?;

@@ -14,7 +14,7 @@ use crate::{
 /// Takes a [`GrantRequest`] and the pod's token as a bearer, and answers with a [`Grant`].
 pub const IDENTITY_PATH: &str = "/v1/identity";
 
-/// Takes a [`Standing`]. Answers 200 as soon as a new grant is due, or else 204 within [`HOLD`].
+/// Takes a [`GrantStatus`]. Answers 200 as soon as a new grant is due, or else 204 within [`HOLD`].
 pub const CHANGES_PATH: &str = "/v1/changes";
 
 /// Under the 30 s after which many proxies and load balancers drop a silent request.
@@ -37,7 +37,7 @@ pub struct Grant {
     pub signing_key_created: u64,
     pub etcd: Option<StoreGrant>,
     pub redis: Option<StoreGrant>,
-    pub standing: Standing,
+    pub standing: GrantStatus,
 }
 
 impl Grant {
@@ -66,12 +66,12 @@ pub struct StoreGrant {
 
 /// What a sidecar holds. With it the sidecar waits for changes at no cost to the API server.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Standing {
+pub struct GrantStatus {
     pub agent: AgentName,
     pub revision: u64,
     /// Unix seconds.
     pub expires: u64,
-    /// Shows that `agent` has a grant until then. It keeps the agent's accounts in being, no more.
+    /// A MAC which shows that `agent` has a grant until then. It keeps the agent's accounts in being, no more.
     pub ticket: String,
 }
 

@@ -16,7 +16,7 @@ use tokio::{sync::watch, time::sleep};
 use super::{
     Identity, Keys,
     chain::Roots,
-    grant::{CHANGES_PATH, Grant, GrantRequest, HOLD, IDENTITY_PATH, Standing},
+    grant::{CHANGES_PATH, Grant, GrantRequest, GrantStatus, HOLD, IDENTITY_PATH},
     tls::Credentials,
 };
 use crate::{
@@ -40,26 +40,26 @@ pub async fn start(
     own_keys: Option<Keys>,
 ) -> anyhow::Result<Arc<Identity>> {
     let client = Client::new(settings)?;
-    let holder =
-        Holder { name, trust_domain: trust_domain.to_owned(), takes_keys: own_keys.is_none() };
+    let recipient =
+        Recipient { name, trust_domain: trust_domain.to_owned(), takes_keys: own_keys.is_none() };
     let (grant, key) = client.wait_for_grant().await;
-    let issued = holder.open(grant, &key)?;
+    let issued = recipient.open(grant, &key)?;
     let mut identity = Identity::new(issued.credentials, own_keys.unwrap_or(issued.keys));
     let etcd = issued.etcd.map(watch::Sender::new);
     identity.etcd = etcd.as_ref().map(watch::Sender::subscribe);
     identity.redis = issued.redis;
     let renew_at = renewal_time(SystemTime::now(), identity.expires(), fastrand::f64());
     let identity = Arc::new(identity);
-    let renewal = Renewal { client, holder, etcd, standing: issued.standing, renew_at };
+    let renewal = Renewal { client, recipient, etcd, standing: issued.standing, renew_at };
     tokio::spawn(renewal.run(Arc::downgrade(&identity)));
     Ok(identity)
 }
 
 struct Renewal {
     client: Client,
-    holder: Holder,
+    recipient: Recipient,
     etcd: Option<watch::Sender<EtcdLogin>>,
-    standing: Standing,
+    standing: GrantStatus,
     renew_at: SystemTime,
 }
 
@@ -83,9 +83,9 @@ impl Renewal {
             return Ok(());
         }
         let (grant, key) = self.client.request().await?;
-        let issued = self.holder.open(grant, &key)?;
+        let issued = self.recipient.open(grant, &key)?;
         identity.set_credentials(issued.credentials);
-        if self.holder.takes_keys {
+        if self.recipient.takes_keys {
             identity.set_keys(issued.keys);
         }
         if let Some((etcd, login)) = self.etcd.as_ref().zip(issued.etcd) {
@@ -103,7 +103,7 @@ pub(super) struct Client {
 }
 
 /// The sidecar that a grant must fit.
-struct Holder {
+struct Recipient {
     name: AgentName,
     trust_domain: String,
     takes_keys: bool,
@@ -115,10 +115,10 @@ struct Issued {
     keys: Keys,
     etcd: Option<EtcdLogin>,
     redis: Option<RedisLogin>,
-    standing: Standing,
+    standing: GrantStatus,
 }
 
-impl Holder {
+impl Recipient {
     fn open(&self, mut grant: Grant, key: &KeyPair) -> anyhow::Result<Issued> {
         let key = key.serialize_pem();
         let roots = Roots::parse(&grant.roots, &self.trust_domain).context("the issuer's roots")?;
@@ -168,7 +168,7 @@ impl Client {
         Ok((grant.context("the issuer's answer is unreadable")?, key))
     }
 
-    pub async fn changed(&self, standing: &Standing) -> anyhow::Result<bool> {
+    pub async fn changed(&self, standing: &GrantStatus) -> anyhow::Result<bool> {
         let request = self.post(CHANGES_PATH)?.json(standing).timeout(HOLD + ANSWER);
         Ok(send(request).await?.status() != StatusCode::NO_CONTENT)
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tokio::{sync::watch, time::sleep};
 
 use super::{
-    grant::Standing,
+    grant::GrantStatus,
     issued::{Client, pause, renewal_time},
 };
 use crate::config::{EtcdLogin, IssuerSettings, RedisLogin};
@@ -41,7 +41,7 @@ impl Logins {
 }
 
 /// Asking for changes is also what tells the issuer that the accounts are still in use.
-async fn until_due(client: &Client, standing: &Standing) {
+async fn until_due(client: &Client, standing: &GrantStatus) {
     let (now, expires) = (SystemTime::now(), UNIX_EPOCH + Duration::from_secs(standing.expires));
     let left = renewal_time(now, expires, fastrand::f64()).duration_since(now).unwrap_or_default();
     let changed = async { while matches!(client.changed(standing).await, Ok(false)) {} };

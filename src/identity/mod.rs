@@ -7,6 +7,7 @@ mod files;
 pub mod grant;
 mod issued;
 mod logins;
+mod start;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -19,7 +20,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use arc_swap::ArcSwap;
 pub use authority::Authority;
 pub use chain::{Peer, Roots};
@@ -31,7 +32,7 @@ use tokio::{net::TcpStream, sync::watch};
 use tokio_rustls::{client, server};
 
 use crate::{
-    config::{EtcdLogin, RedisLogin, Settings},
+    config::{EtcdLogin, RedisLogin},
     protocol::{AgentName, signature::KeyRing},
 };
 
@@ -56,33 +57,6 @@ struct Keys {
 }
 
 impl Identity {
-    /// Loads the identity and keeps it fresh. An issuer that is away is waited for.
-    pub async fn start(settings: &Settings) -> anyhow::Result<Arc<Self>> {
-        let name = settings.agent.name()?;
-        let (identity, signing) = (&settings.identity, &settings.signing);
-        let started = match (&identity.files, &identity.issuer) {
-            (Some(paths), None) => {
-                let keys = files::signing_keys(signing)?;
-                files::start(paths, name, &identity.trust_domain, keys)?
-            }
-            (None, Some(issuer)) => {
-                let named = signing.key_env.is_some() || signing.key_file.is_some();
-                let keys = named.then(|| files::signing_keys(signing)).transpose()?;
-                issued::start(issuer, name, &identity.trust_domain, keys).await?
-            }
-            (None, None) => bail!(
-                "the sidecar has no identity: set identity.files or identity.issuer, or try `reach dev`, which needs neither"
-            ),
-            (Some(_), Some(_)) => {
-                bail!("identity.files and identity.issuer are both set: keep one")
-            }
-        };
-        if let Some(path) = &signing.key_file {
-            files::follow_keys(&started, path)?;
-        }
-        Ok(started)
-    }
-
     /// An identity that touches no file, for a mesh within one process.
     pub fn in_memory(
         authority: &Authority,

@@ -5,7 +5,7 @@
 
 use std::{
     io,
-    sync::{Arc, LazyLock},
+    sync::Arc,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -17,7 +17,6 @@ use rustls::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
-    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     server::{
         NoServerSessionStorage,
@@ -29,11 +28,8 @@ use rustls::{
 use tokio::{io::BufReader, net::TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
-use super::chain::{Peer, Refusal, Roots, Side, certificates};
+use super::chain::{PROVIDER, Peer, Refusal, Roots, Side, certificates};
 use crate::protocol::AgentName;
-
-pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
 
 pub type Socket = BufReader<TcpStream>;
 

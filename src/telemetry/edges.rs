@@ -95,7 +95,7 @@ impl Traffic {
         self.edges.is_empty() && self.suspicious.is_empty()
     }
 
-    pub(super) fn note_mishap(&mut self, mishap: &Mishap) {
+    pub(super) fn record_failure(&mut self, mishap: &Mishap) {
         // Until a report is taken, only the edges to missing agents have calls.
         let missing = || self.edges.values().filter(|edge| edge.calls > 0).count();
         if !mishap.exists && !self.edges.contains_key(mishap.to) && missing() >= MOST_MISSING {
@@ -126,7 +126,7 @@ impl Traffic {
         }
     }
 
-    pub(super) fn note_suspicion(&mut self, caller: &AgentName, suspicion: Suspicion) {
+    pub(super) fn record_suspicion(&mut self, caller: &AgentName, suspicion: Suspicion) {
         if self.suspicious.len() < MOST_CALLERS || self.suspicious.contains_key(caller) {
             *self.suspicious.entry(caller.clone()).or_default() += 1;
         }
@@ -208,21 +208,21 @@ mod tests {
 
     use super::*;
 
-    fn note(traffic: &mut Traffic, to: &str, exists: bool, status: u16, code: Option<Code>) {
+    fn record(traffic: &mut Traffic, to: &str, exists: bool, status: u16, code: Option<Code>) {
         let problem = code.map(|code| Problem::refusal(code, "語".repeat(LONGEST_TEXT)));
         let (to, problem) = (&to.parse().unwrap(), problem.as_ref());
         let (path, instance, trace_id) = ("/", None, "");
-        traffic.note_mishap(&Mishap { to, exists, status, problem, path, instance, trace_id });
+        traffic.record_failure(&Mishap { to, exists, status, problem, path, instance, trace_id });
     }
 
     #[test]
     fn a_flood_of_missing_names_hides_no_real_agent() {
         let mut traffic = Traffic::default();
         for n in 0..100 {
-            note(&mut traffic, &format!("demo/typo{n}"), false, 404, Some(Code::AgentNotFound));
+            record(&mut traffic, &format!("demo/typo{n}"), false, 404, Some(Code::AgentNotFound));
         }
         for status in 400..520 {
-            note(&mut traffic, "demo/real", true, status, None);
+            record(&mut traffic, "demo/real", true, status, None);
         }
         assert_eq!(traffic.edges.len(), MOST_MISSING + 1);
         let [real, typo] =

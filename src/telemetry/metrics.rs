@@ -115,18 +115,18 @@ impl Metrics {
         }
     }
 
-    /// Notes why a call that has just been counted went wrong.
+    /// Records why a call that has just been counted went wrong.
     pub fn mishap(&self, mishap: &Mishap) {
         // A peer past the bound has no count of its calls to set this against.
         let counted =
             || self.peers[Direction::Outbound as usize].read().contains_key(mishap.to.as_str());
         if !mishap.exists || counted() {
-            self.trouble.lock().note_mishap(mishap);
+            self.trouble.lock().record_failure(mishap);
         }
     }
 
     pub fn suspicion(&self, caller: &AgentName, suspicion: Suspicion) {
-        self.trouble.lock().note_suspicion(caller, suspicion);
+        self.trouble.lock().record_suspicion(caller, suspicion);
     }
 
     /// What has happened since this was last called.

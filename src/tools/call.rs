@@ -17,7 +17,7 @@ use crate::protocol::{
 const SIDECAR_FIRST: Duration = Duration::from_secs(5);
 
 /// What the user asked for.
-pub struct Wish {
+pub struct CallSpec {
     pub method: Option<Method>,
     pub intent: Option<Intent>,
     pub context: Option<ContextId>,
@@ -48,7 +48,7 @@ pub struct Answer {
 
 pub struct AnswerBody(reqwest::Response);
 
-impl Wish {
+impl CallSpec {
     /// Makes the checks that need no server. A body's `context_id` is the call's.
     pub fn check(mut self) -> Result<Self, Failure> {
         let usage = |problem: Problem| Exit::Usage.because(problem.detail);

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::Url;
 
-use super::{Client, Exit, Failure, target::route_name};
+use super::{Client, Exit, Failure};
 use crate::{
     config,
     doctor::{self, Finding, Report},
+    protocol::AgentName,
     sidecar::Drained,
 };
 
@@ -74,4 +75,14 @@ impl Local {
         );
         doctor::examine_settings(&settings, absent).await
     }
+}
+
+/// Takes `<namespace>/<id>` too, since that is how every listing shows an agent.
+pub(super) fn route_name(agent: &str) -> Result<String, Failure> {
+    let agent = agent.trim().to_ascii_lowercase();
+    let name = match agent.contains('/') {
+        true => agent.parse().map(|name: AgentName| name.route()),
+        false => AgentName::from_route(&agent, "default").map(|_| agent),
+    };
+    name.map_err(|fault| Exit::Usage.because(fault))
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::Url;
 
-use super::{Client, Exit, Failure, Local, target::route_name};
+use super::{Client, Exit, Failure, Local, local::route_name};
 use crate::protocol::{AgentName, Code, SessionId};
 
 /// How many agents are asked at once whether the session is theirs.

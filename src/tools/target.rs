@@ -6,8 +6,8 @@ use http::HeaderMap;
 use reqwest::Response;
 use url::Url;
 
-use super::{Client, Exit, Failure, Local, client};
-use crate::protocol::{AgentName, Intent, discovery, excerpt, headers};
+use super::{Client, Exit, Failure, Local, client, local::route_name};
+use crate::protocol::{Intent, discovery, excerpt, headers};
 
 /// How the user named the agent.
 pub enum Place<'p> {
@@ -85,16 +85,6 @@ impl Target {
         endpoints.sort();
         endpoints
     }
-}
-
-/// Takes `<namespace>/<id>` too, since that is how every listing shows an agent.
-pub(super) fn route_name(agent: &str) -> Result<String, Failure> {
-    let agent = agent.trim().to_ascii_lowercase();
-    let name = match agent.contains('/') {
-        true => agent.parse().map(|name: AgentName| name.route()),
-        false => AgentName::from_route(&agent, "default").map(|_| agent),
-    };
-    name.map_err(|fault| Exit::Usage.because(fault))
 }
 
 /// `/agents/<name>` and the rest, or nothing and the whole.

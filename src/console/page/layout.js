@@ -100,11 +100,11 @@ function spread(layers, alone, aspect) {
       layer.forEach((box, at) => {
         const above = layer[at - 1];
         box.offset = above ? above.offset + (above.height + box.height) / 2 + ROOMY.down : 0;
-        box.wish = mean([...box.before, ...box.after].map((other) => other.y), box.y) - box.offset;
+        box.target = mean([...box.before, ...box.after].map((other) => other.y), box.y) - box.offset;
         runs.push([box]);
-        while (runs.length > 1 && wishOf(runs.at(-2)) > wishOf(runs.at(-1))) runs.at(-2).push(...runs.pop());
+        while (runs.length > 1 && targetOf(runs.at(-2)) > targetOf(runs.at(-1))) runs.at(-2).push(...runs.pop());
       });
-      runs.forEach((run) => run.forEach((box) => (box.y = wishOf(run) + box.offset)));
+      runs.forEach((run) => run.forEach((box) => (box.y = targetOf(run) + box.offset)));
     }
   }
   const row = ROOMY.height + ROOMY.down;
@@ -118,7 +118,7 @@ function spread(layers, alone, aspect) {
   alone.forEach((box, at) => Object.assign(box, { x: (at % inRow) * step, y: below + Math.floor(at / inRow) * row }));
 }
 
-const wishOf = (run) => mean(run.map((box) => box.wish));
+const targetOf = (run) => mean(run.map((box) => box.target));
 
 /** Cuts the layers into columns, with as many rows as best fill the space. */
 function pack(layers, aspect) {

@@ -119,7 +119,7 @@ function aboutEdge(mesh, edge) {
 
 function aboutAgent(mesh, agent, profile) {
   const edges = (title, list, end) => list.length > 0 && [html('h3', title), edgeTable('Agent', [...list].sort(worstFirst), (edge) => edge[end])];
-  const offered = [...(profile?.capabilities ?? []).map(capability), ...(profile?.skills ?? []).map(skill)];
+  const offered = [...(profile?.capabilities ?? []).map(capabilityCard), ...(profile?.skills ?? []).map(skill)];
   return [
     html('h2', agent.name),
     html('p.muted', [agent.display_name, readiness(agent), ...(profile?.groups ?? [])].filter(Boolean).join(' · ')),
@@ -143,14 +143,14 @@ function instance({ id, state, reason, address, version, weight, backlog, last_p
     html('p.muted', facts.filter(Boolean).join(' · ')));
 }
 
-function capability(offer) {
-  const marks = [offer.effect, ...(offer.intents ?? []), offer.protocol, ...['long_running', 'exclusive', 'execute_once', 'sensitive'].filter((flag) => offer[flag])];
+function capabilityCard(capability) {
+  const marks = [capability.effect, ...(capability.intents ?? []), capability.protocol, ...['long_running', 'exclusive', 'execute_once', 'sensitive'].filter((flag) => capability[flag])];
   const schema = (title, value) => value && html('details', html('summary', title), html('pre', JSON.stringify(value, null, 2)));
   return html('div.item.capability',
-    html('p', html('b', offer.name), marks.filter(Boolean).map((mark) => badge(mark))),
-    html('p.muted', [offer.path ?? `/${offer.name}`, offer.description, offer.required_claims && `needs ${offer.required_claims.join(', ')}`].filter(Boolean).join(' · ')),
-    schema('Input schema', offer.input_schema),
-    schema('Output format', offer.output_format));
+    html('p', html('b', capability.name), marks.filter(Boolean).map((mark) => badge(mark))),
+    html('p.muted', [capability.path ?? `/${capability.name}`, capability.description, capability.required_claims && `needs ${capability.required_claims.join(', ')}`].filter(Boolean).join(' · ')),
+    schema('Input schema', capability.input_schema),
+    schema('Output format', capability.output_format));
 }
 
 const skill = ({ name, description }) => html('div.item', html('p', html('b', name), badge('skill')), html('p.muted', description));

@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{EXPOSED, Template, items, resources::Resources, sidecar, tcp_ports};
+use super::{
+    pod::{CONTAINER, EXPOSED, items, tcp_ports},
+    resources::Resources,
+    template::Template,
+};
 use crate::{
     config::{self, Settings},
     protocol::{AgentName, excerpt},
@@ -66,6 +70,13 @@ impl Choices {
             }
         }
         reader.finish()
+    }
+}
+
+impl Template {
+    /// Finds a bad default now, instead of refusing every pod for it.
+    pub fn check(&self) -> anyhow::Result<()> {
+        Choices::read(&Value::Null, self).map(drop).map_err(anyhow::Error::msg)
     }
 }
 
@@ -152,7 +163,7 @@ impl<'a> Reader<'a> {
         self.choices.resources = self.resources.to_json()?;
         // The kubelet supplies the real id. A port that clashes is explained later, in a pod's terms.
         let mut variables = self.choices.variables.clone();
-        variables.insert("REACH_AGENT_ID".to_owned(), sidecar::NAME.to_owned());
+        variables.insert("REACH_AGENT_ID".to_owned(), CONTAINER.to_owned());
         let port = variables.remove(PORT_VARIABLE).and_then(|port| port.parse().ok());
         self.choices.settings = config::preview_settings(&variables).map_err(|error| {
             format!("the sidecar would not start with these settings: {error:#}")

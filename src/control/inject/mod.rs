@@ -7,26 +7,27 @@
 mod annotations;
 mod manifests;
 mod patch;
+mod pod;
 mod resources;
 mod sidecar;
+mod template;
 #[cfg(test)]
 mod tests;
 
 use json_patch::Patch;
 use serde_json::{Value, json};
 
-use self::{annotations::Choices, patch::Additions};
-pub use self::{manifests::inject_manifests, sidecar::SidecarArgs, sidecar::Template};
+use self::{
+    annotations::Choices,
+    patch::Additions,
+    pod::{CONTAINER, EXPOSED, INJECT, ISSUER_ROOTS, items, tcp_ports},
+};
+pub use self::{
+    manifests::inject_manifests,
+    pod::INJECTED,
+    template::{SidecarArgs, Template},
+};
 use crate::protocol::{AgentName, excerpt};
-
-/// The label that opts a pod or a namespace in, or a pod out.
-const INJECT: &str = "agent-reach.io/inject";
-/// The label on every pod that has a sidecar, which NetworkPolicies and monitors select.
-pub const INJECTED: &str = "agent-reach.io/injected";
-/// The label that leaves a pod's own ports open.
-const EXPOSED: &str = "agent-reach.io/exposed";
-/// The annotation that carries the issuer's roots, so that no namespace needs a ConfigMap of ours.
-const ISSUER_ROOTS: &str = "agent-reach.io/issuer-roots";
 
 /// What an agent keeps for its own shutdown after the longest drain: Kubernetes's usual period.
 const SHUTDOWN_SECONDS: u64 = 30;
@@ -105,7 +106,7 @@ fn opt_in(pod: &Value, place: &str) -> Result<Option<bool>, String> {
 
 fn has_sidecar(pod: &Value) -> bool {
     let named = |list: &str, name: &str| items(&pod["spec"][list]).any(|item| item["name"] == name);
-    named("initContainers", sidecar::NAME) && named("volumes", sidecar::IDENTITY_VOLUME)
+    named("initContainers", CONTAINER) && named("volumes", sidecar::IDENTITY_VOLUME)
 }
 
 /// `reach inject` may not have known the roots. Any other pod with a sidecar needs nothing more.
@@ -131,8 +132,8 @@ fn check_fit(pod: &Value, choices: &Choices) -> Result<(), String> {
         return Err(format!("the sidecar needs Linux: label this pod {INJECT}: disabled"));
     }
     let containers = || items(&spec["initContainers"]).chain(items(&spec["containers"]));
-    if containers().any(|container| container["name"] == sidecar::NAME) {
-        return Err(format!("the sidecar is named {}: rename your container", sidecar::NAME));
+    if containers().any(|container| container["name"] == CONTAINER) {
+        return Err(format!("the sidecar is named {CONTAINER}: rename your container"));
     }
     let mounts = containers().flat_map(|container| items(&container["volumeMounts"]));
     for volume in mounts.chain(items(&spec["volumes"])) {
@@ -223,17 +224,4 @@ fn patch(pod: &Value, template: &Template, choices: &Choices) -> Patch {
         additions.add("/spec/terminationGracePeriodSeconds", json!(needed));
     }
     additions.into_patch()
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-/// A container's TCP ports, each with its name.
-fn tcp_ports(container: &Value) -> impl Iterator<Item = (Option<&str>, u16)> {
-    items(&container["ports"])
-        .filter(|port| port["protocol"].as_str().is_none_or(|protocol| protocol == "TCP"))
-        .filter_map(|port| {
-            Some((port["name"].as_str(), port["containerPort"].as_u64()?.try_into().ok()?))
-        })
 }

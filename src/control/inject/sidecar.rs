@@ -4,71 +4,23 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Choices, ISSUER_ROOTS};
-use crate::control::{issuer::AUDIENCE, services};
+use super::{
+    annotations::Choices,
+    pod::{CONTAINER, ISSUER_ROOTS},
+    template::{IDENTITY_FOLDER, Template},
+};
+use crate::control::issuer::AUDIENCE;
 
-pub const NAME: &str = "agent-reach";
 pub const IDENTITY_VOLUME: &str = "agent-reach-identity";
 const PROFILE_VOLUME: &str = "agent-reach-profile";
 const POLICY_VOLUME: &str = "agent-reach-policy";
 pub const VOLUMES: [&str; 3] = [IDENTITY_VOLUME, PROFILE_VOLUME, POLICY_VOLUME];
 
-const IDENTITY_FOLDER: &str = "/var/run/agent-reach";
 const PROFILE_FOLDER: &str = "/etc/agent-reach/profile";
 const POLICY_FOLDER: &str = "/etc/agent-reach/policy";
 
 /// The image's user, repeated here because a pod may ask for root on behalf of all its containers.
 const USER: u32 = 65532;
-
-#[derive(Clone, clap::Args)]
-pub struct SidecarArgs {
-    /// The sidecar's image.
-    #[arg(long, default_value = concat!("agent-reach:", env!("CARGO_PKG_VERSION")))]
-    pub image: String,
-    /// When the kubelet pulls that image.
-    #[arg(long, value_name = "POLICY", default_value = "IfNotPresent", value_parser = ["Always", "IfNotPresent", "Never"])]
-    pub image_pull_policy: String,
-    /// A Secret, in each pod's own namespace, to pull it with. May be repeated.
-    #[arg(long = "image-pull-secret", value_name = "NAME")]
-    pub image_pull_secrets: Vec<String>,
-    /// A default for an annotation, which a pod may override. May be repeated.
-    #[arg(long = "annotation", value_name = "KEY=VALUE", value_parser = key_and_value)]
-    pub annotations: Vec<(String, String)>,
-}
-
-/// What all sidecars of one mesh have in common.
-pub struct Template {
-    pub sidecar: SidecarArgs,
-    /// Where `reach control` runs.
-    pub mesh_namespace: String,
-    pub trust_domain: String,
-    pub etcd: Vec<String>,
-    pub redis: Option<String>,
-    /// The issuer's roots, as PEM. The webhook always knows them.
-    pub roots: Option<String>,
-}
-
-impl Template {
-    /// Finds a bad default now, instead of refusing every pod for it.
-    pub fn check(&self) -> anyhow::Result<()> {
-        Choices::read(&Value::Null, self).map(drop).map_err(anyhow::Error::msg)
-    }
-
-    pub(super) fn variables(&self) -> BTreeMap<String, String> {
-        let issuer = services::host(services::CONTROL, &self.mesh_namespace);
-        [
-            ("REACH_IDENTITY_TRUST_DOMAIN", self.trust_domain.clone()),
-            ("REACH_IDENTITY_ISSUER_URL", format!("https://{issuer}")),
-            ("REACH_IDENTITY_ISSUER_TOKEN_FILE", format!("{IDENTITY_FOLDER}/token")),
-            ("REACH_IDENTITY_ISSUER_ROOTS", format!("{IDENTITY_FOLDER}/roots.crt")),
-            ("REACH_REGISTRY_ETCD", self.etcd.join(",")),
-        ]
-        .into_iter()
-        .chain(self.redis.clone().map(|url| ("REACH_STORE_REDIS", url)))
-        .map(|(name, value)| (name.to_owned(), value))
-        .collect()
-    }
-}
 
 pub fn container(template: &Template, choices: &Choices) -> Value {
     let listen = &choices.settings.listen;
@@ -90,7 +42,7 @@ pub fn container(template: &Template, choices: &Choices) -> Value {
     .map(|(name, path, _)| json!({"name": name, "mountPath": path, "readOnly": true}))
     .collect();
     json!({
-        "name": NAME,
+        "name": CONTAINER,
         "image": template.sidecar.image,
         "imagePullPolicy": template.sidecar.image_pull_policy,
         "args": ["sidecar"],
@@ -163,9 +115,4 @@ fn environment(choices: &Choices) -> Vec<Value> {
 
     let plain = variables.into_iter().map(|(name, value)| json!({"name": name, "value": value}));
     from_pod.into_iter().chain(plain).collect()
-}
-
-fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("write KEY=VALUE")?;
-    Ok((key.to_owned(), value.to_owned()))
 }

@@ -33,7 +33,7 @@ use super::{
     trust::{Ca, Seed, Trust},
 };
 use crate::{
-    identity::grant::{CHANGES_PATH, Grant, GrantRequest, HOLD, IDENTITY_PATH, Standing},
+    identity::grant::{CHANGES_PATH, Grant, GrantRequest, GrantStatus, HOLD, IDENTITY_PATH},
     protocol::{AgentName, Code, Problem, unix_seconds},
 };
 
@@ -170,12 +170,17 @@ impl Issuer {
             signing_key_created: trust.signing_key.current.created,
             etcd: etcd.transpose()?,
             redis: self.redis.as_ref().map(|redis| redis.grant(agent)),
-            standing: Standing { agent: agent.clone(), revision: trust.revision, expires, ticket },
+            standing: GrantStatus {
+                agent: agent.clone(),
+                revision: trust.revision,
+                expires,
+                ticket,
+            },
         })
     }
 
     async fn changes(&self, request: &Request<Bytes>) -> Result<Response<Bytes>, Problem> {
-        let Standing { agent, revision, expires, ticket } = json(request)?;
+        let GrantStatus { agent, revision, expires, ticket } = json(request)?;
         let mut response = Response::default();
         // The holder of a bad ticket is told, like that of any stale grant, to ask anew.
         let genuine = self.ticket(&agent, expires);
