@@ -11,8 +11,9 @@ use rustls::{
     crypto::CryptoProvider,
     pki_types::{CertificateDer, TrustAnchor, UnixTime, pem::PemObject},
 };
-use webpki::{EndEntityCert, KeyUsage};
+use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
 
+use super::constraints::{Constraints, Masked, mask};
 use crate::protocol::{AgentName, excerpt, unix_seconds};
 
 pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
@@ -62,6 +63,10 @@ pub enum Refusal {
         "the certificate must have one URI SAN, spiffe://{trust_domain}/ns/<namespace>/sa/<id>, and has {found}: issue it so, or correct identity.trust_domain"
     )]
     NoAgent { trust_domain: String, found: String },
+    #[error(
+        "a name in the chain is outside the name constraints of a CA above it: use a CA that permits the trust domain as a URI host, as in permitted;URI:cluster.local"
+    )]
+    OutsideConstraints,
     #[error("the certificate is that of {found}, not of {expected}")]
     OtherAgent { expected: AgentName, found: AgentName },
     #[error("the certificate is unusable ({0}): issue a new X.509 v3 leaf")]
@@ -78,6 +83,7 @@ pub struct Roots {
 #[derive(Debug)]
 struct Root {
     anchor: TrustAnchor<'static>,
+    constraints: Constraints,
     expires: SystemTime,
     lifetime: Duration,
     fingerprint: String,
@@ -86,9 +92,10 @@ struct Root {
 impl Roots {
     pub fn parse(pem: &str, trust_domain: &str) -> anyhow::Result<Self> {
         let root = |der: &CertificateDer<'_>| {
-            let anchor = webpki::anchor_from_trusted_cert(der).ok()?.to_owned();
+            let (masked, constraints) = mask(der);
+            let anchor = webpki::anchor_from_trusted_cert(&masked).ok()?.to_owned();
             let (expires, lifetime) = term(der)?;
-            Some(Root { anchor, expires, lifetime, fingerprint: fingerprint(der) })
+            Some(Root { anchor, constraints, expires, lifetime, fingerprint: fingerprint(der) })
         };
         let roots: Option<_> = certificates(pem)?.iter().map(root).collect();
         let roots = roots.context("a root is not an X.509 certificate")?;
@@ -124,10 +131,25 @@ impl Roots {
             Side::Client => KeyUsage::client_auth(),
             Side::Server => KeyUsage::server_auth(),
         };
-        let algorithms = PROVIDER.signature_verification_algorithms.all;
+        let masked = Masked::new(intermediates);
+        let algorithms = PROVIDER.signature_verification_algorithms.all.iter();
+        let algorithms: Vec<_> = algorithms.map(|each| masked.as_issued(*each)).collect();
+        let algorithms: Vec<_> = algorithms.iter().map(|each| each as _).collect();
+        let constrain = |path: &VerifiedPath<'_>| {
+            let mut roots = live().filter(|root| root.anchor == *path.anchor());
+            let permitted = roots.all(|root| masked.permits(path, &root.constraints));
+            permitted.then_some(()).ok_or(webpki::Error::NameConstraintViolation)
+        };
         let time = UnixTime::since_unix_epoch(Duration::from_secs(unix_seconds(now)));
-        let path =
-            leaf.verify_for_usage(algorithms, &anchors, intermediates, time, usage, None, None)?;
+        let path = leaf.verify_for_usage(
+            &algorithms,
+            &anchors,
+            &masked.intermediates,
+            time,
+            usage,
+            None,
+            Some(&constrain),
+        )?;
 
         let name = self.agent_named_in(&leaf)?;
         if let Some(expected) = expected.filter(|expected| **expected != name) {
@@ -170,6 +192,7 @@ impl From<webpki::Error> for Refusal {
             // The second is what a foreign root with the same subject gives.
             UnknownIssuer | InvalidSignatureForPublicKey => Self::UnknownRoot,
             RequiredEkuNotFoundContext(_) => Self::Usage,
+            NameConstraintViolation => Self::OutsideConstraints,
             other => Self::Unusable(other),
         }
     }

@@ -3,6 +3,7 @@
 
 mod authority;
 mod chain;
+mod constraints;
 mod files;
 pub mod grant;
 mod issued;

@@ -1,6 +1,9 @@
 //! Real handshakes between identities, and the verdicts on odd certificates.
 
-use rcgen::{CertificateParams, ExtendedKeyUsagePurpose, Issuer, SanType};
+use rcgen::{
+    BasicConstraints, CertificateParams, CustomExtension, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, SanType,
+};
 use tokio::{io::AsyncWriteExt, net::TcpListener};
 
 use super::*;
@@ -93,6 +96,104 @@ fn an_unfit_certificate_is_refused_with_its_reason() {
         p.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     };
     assert!(verdict(&server_only).contains("both server and client"));
+}
+
+/// A CA below `parent`. Each of its constraints is `+` or `-`, a DER tag, and a name.
+fn constrained(parent: Option<&Authority>, constraints: &[(char, u8, &str)]) -> Authority {
+    let der = |tag: u8, body: &[u8]| {
+        let long = if body.len() < 128 { &[][..] } else { &[0x81] };
+        [&[tag], long, &[u8::try_from(body.len()).unwrap()], body].concat()
+    };
+    let subtrees = [('+', 0xa0), ('-', 0xa1)].map(|(kind, tag)| {
+        let chosen = constraints.iter().filter(|(sign, ..)| *sign == kind);
+        let all: Vec<_> =
+            chosen.flat_map(|(_, form, name)| der(0x30, &der(*form, name.as_bytes()))).collect();
+        if all.is_empty() { all } else { der(tag, &all) }
+    });
+    let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+    params.distinguished_name.push(DnType::CommonName, random_secret().unwrap());
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.subject_alt_names = vec![SanType::URI("spiffe://example.org".try_into().unwrap())];
+    let mut extension =
+        CustomExtension::from_oid_content(&[2, 5, 29, 30], der(0x30, &subtrees.concat()));
+    extension.set_criticality(true);
+    params.custom_extensions.extend((!constraints.is_empty()).then_some(extension));
+    let chain = match parent {
+        None => params.self_signed(&key).unwrap().pem(),
+        Some(parent) => {
+            let signer = KeyPair::from_pem(&parent.private_key()).unwrap();
+            let signer = Issuer::from_ca_cert_pem(parent.certificate(), signer).unwrap();
+            params.signed_by(&key, &signer).unwrap().pem() + parent.certificate()
+        }
+    };
+    Authority::from_pem(&chain, &key.serialize_pem()).unwrap()
+}
+
+const URI: u8 = 0x86;
+const DNS: u8 = 0x82;
+
+#[test]
+fn uri_constraints_hold_wherever_they_are_in_the_chain() {
+    let long = format!("{}example.org", "a.".repeat(70));
+    for (constraints, domain, permitted) in [
+        (&[('+', URI, "example.org")][..], DOMAIN, true),
+        (&[('+', URI, "other.org"), ('+', URI, "EXAMPLE.org"), ('+', DNS, "x.org")], DOMAIN, true),
+        (&[('+', URI, ".org"), ('-', URI, ".example.org")], DOMAIN, true),
+        (&[('-', URI, &long)], DOMAIN, true),
+        (&[('+', URI, "example.org")], "eu.example.org", false),
+        (&[('+', URI, "ample.org")], DOMAIN, false),
+        (&[('+', URI, ".example.org")], DOMAIN, false),
+        (&[('+', URI, ".org"), ('-', URI, "example.org")], DOMAIN, false),
+        (&[('-', URI, "spiffe://example.org")], DOMAIN, false),
+        (&[('-', URI, "other.org")], "10.0.0.1", false),
+    ] {
+        for place in 0..3 {
+            let at = |level| if level == place { constraints } else { &[] };
+            let root = constrained(None, at(0));
+            let issuing = constrained(Some(&constrained(Some(&root), at(1))), at(2));
+            let verdict = issuing.check(root.certificate(), domain).map_err(|e| format!("{e:#}"));
+            assert_eq!(verdict.is_ok(), permitted, "{constraints:?} at {place}: {verdict:?}");
+            assert!(verdict.err().is_none_or(|why| why.contains("outside the name constraints")));
+        }
+    }
+}
+
+#[test]
+fn constraints_bind_the_cas_below_and_names_of_other_forms() {
+    let verdict = |constraints: &[_], domain| {
+        let root = constrained(None, constraints);
+        constrained(Some(&root), &[]).check(root.certificate(), domain).is_ok()
+    };
+    // The intermediate's own name is in example.org.
+    assert!(!verdict(&[('+', URI, "other.org")], "other.org"));
+    assert!(verdict(&[('+', URI, "other.org"), ('+', URI, DOMAIN)], "other.org"));
+    const DIRECTORY: u8 = 0xa4;
+    assert!(!verdict(&[('+', URI, DOMAIN), ('+', DIRECTORY, "0\0")], DOMAIN));
+}
+
+#[test]
+fn a_peer_cannot_shed_a_constraint_by_masking_it() {
+    let root = constrained(None, &[]);
+    let issuing = constrained(Some(&root), &[('+', URI, "other.org")]);
+    let key = KeyPair::generate().unwrap();
+    let chain = issuing.issue(&name("demo/a"), DOMAIN, &key, Duration::from_secs(60)).unwrap();
+    let [leaf, real, ..] = &chain::certificates(&chain).unwrap()[..] else { panic!() };
+    let (masked, roots) = (&constraints::mask(real).0, Roots::parse(root.certificate(), DOMAIN));
+    assert_ne!(masked, real);
+    for chain in [vec![leaf, masked], vec![leaf, masked, real], vec![leaf, real, masked]] {
+        let chain: Vec<_> = chain.into_iter().cloned().collect();
+        let roots = roots.as_ref().unwrap();
+        assert!(roots.verify(&chain, chain::Side::Client, None, SystemTime::now()).is_err());
+    }
+}
+
+#[tokio::test]
+async fn agents_of_a_constrained_ca_meet() {
+    let root = constrained(None, &[('+', URI, ".org")]);
+    let issuing = constrained(Some(&root), &[('+', URI, DOMAIN)]);
+    let (a, b) = (member(&issuing, "demo/a"), member(&root, "demo/b"));
+    let [callee, caller] = meet(&a, &b, "demo/b").await.map(Result::unwrap);
+    assert!(a.trusts(&callee) && b.trusts(&caller));
 }
 
 #[test]
