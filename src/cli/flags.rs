@@ -16,7 +16,7 @@ use super::output;
 use crate::{
     config,
     protocol::{Problem, excerpt, headers, signature::KeyRing},
-    tools::{Exit, Local, Place, keys, parse_url},
+    tools::{Exit, Local, Place, Trust, keys, parse_url},
 };
 
 /// A body is held in memory to be hashed. This is also the end to a path that names a device.
@@ -49,6 +49,9 @@ pub struct TargetFlags {
     /// PEM roots for an https URL. Default: the system's.
     #[arg(long, value_name = "FILE")]
     roots: Option<PathBuf>,
+    /// Accept any certificate at an https URL. For development only.
+    #[arg(long, short = 'k', conflicts_with_all = ["route", "roots"])]
+    insecure: bool,
 }
 
 #[derive(clap::Args)]
@@ -97,7 +100,7 @@ impl TargetFlags {
         let Some(agent) = &self.route else {
             let url = url(place)?;
             let Some(agent) = url.host_str().and_then(headers::reach_host) else {
-                return Ok(Place::Url { url, roots: self.roots.as_deref() });
+                return Ok(Place::Url { url, trust: self.trust() });
             };
             let remedy = format!("only a sidecar knows .reach hosts: use --route {agent}");
             return Err(Exit::Usage.because(remedy).into());
@@ -107,6 +110,16 @@ impl TargetFlags {
             return Err(Exit::Usage.because(remedy).into());
         }
         Ok(Place::Route { sidecar: sidecar.local()?, agent, path: place })
+    }
+
+    fn trust(&self) -> Trust<'_> {
+        if !self.insecure {
+            return self.roots.as_deref().map_or(Trust::System, Trust::Roots);
+        }
+        output::note(
+            "warning: with --insecure, whoever is on the way can read and answer the call",
+        );
+        Trust::Anyone
     }
 
     /// A bad header is not repeated in the error, since it may hold a token.

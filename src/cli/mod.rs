@@ -22,16 +22,23 @@ mod replay;
 mod rotate;
 mod sidecar;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::LazyLock};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
+
+static VERSION: LazyLock<String> = LazyLock::new(|| {
+    format!("{} (protocol {})", env!("CARGO_PKG_VERSION"), crate::protocol::VERSION)
+});
 
 /// A light sidecar that lets AI agents find and call each other over signed mTLS.
 #[derive(Parser)]
-#[command(name = "reach", version, after_help = exit::CODES)]
+#[command(name = "reach", version = VERSION.as_str(), disable_version_flag = true, after_help = exit::CODES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Print the program's and the protocol's versions
+    #[arg(long, short = 'v', short_alias = 'V', action = ArgAction::Version)]
+    version: (),
 }
 
 // Deferred, so that a sidecar never maps the code that builds the other commands' flags.

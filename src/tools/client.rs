@@ -31,6 +31,14 @@ pub struct Client {
     remedy: &'static str,
 }
 
+/// Whose certificate is believed, for `https`.
+#[derive(Clone, Copy)]
+pub enum Trust<'p> {
+    System,
+    Roots(&'p Path),
+    Anyone,
+}
+
 /// Reads a URL as people type one: `127.0.0.1:5000` is taken for `http://`.
 pub fn parse_url(text: &str) -> Result<Url, String> {
     let text = text.trim();
@@ -43,8 +51,7 @@ pub fn parse_url(text: &str) -> Result<Url, String> {
 }
 
 impl Client {
-    /// `roots` replaces the system's, for `https`.
-    pub fn new(url: &Url, roots: Option<&Path>, remedy: &'static str) -> Result<Self, Failure> {
+    pub fn new(url: &Url, trust: Trust<'_>, remedy: &'static str) -> Result<Self, Failure> {
         let mut builder = reqwest::Client::builder()
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
@@ -53,11 +60,13 @@ impl Client {
         if url.host_str().is_some_and(headers::is_loopback_host) {
             builder = builder.no_proxy();
         }
-        // An image may have no system roots to load, and plain HTTP needs none.
-        if roots.is_some() || url.scheme() == "http" {
-            builder =
-                builder.tls_certs_only(roots.map(read_roots).transpose()?.unwrap_or_default());
-        }
+        let builder = match trust {
+            Trust::Roots(file) => builder.tls_certs_only(read_roots(file)?),
+            Trust::Anyone => builder.tls_danger_accept_invalid_certs(true),
+            // An image may have no system roots to load, and plain HTTP needs none.
+            Trust::System if url.scheme() == "http" => builder.tls_certs_only([]),
+            Trust::System => builder,
+        };
         let http = builder.build().map_err(|error| {
             Exit::Usage.because(format!("cannot set up TLS ({}): give --roots", cause(&error)))
         })?;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::Url;
 
-use super::{Client, Exit, Failure};
+use super::{Client, Exit, Failure, Trust};
 use crate::{
     config,
     doctor::{self, Finding, Report},
@@ -30,7 +30,7 @@ pub struct Catalogue {
 impl Local {
     pub fn at(url: &Url) -> Result<Self, Failure> {
         let remedy = "start a sidecar, or name one with --url, --config or AGENT_REACH_URL";
-        Ok(Self { client: Client::new(url, None, remedy)? })
+        Ok(Self { client: Client::new(url, Trust::System, remedy)? })
     }
 
     /// One agent, or all that pass the catalogue's `filters`.

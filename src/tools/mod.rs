@@ -10,7 +10,7 @@ pub mod replay;
 pub mod sign;
 mod target;
 
-pub use client::{Client, parse_url};
+pub use client::{Client, Trust, parse_url};
 pub use failure::{Exit, Failure};
 pub use local::Local;
 pub use target::{Place, Target};

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::Url;
 
-use super::{Client, Exit, Failure, Local, local::route_name};
+use super::{Client, Exit, Failure, Local, Trust, local::route_name};
 use crate::protocol::{AgentName, Code, SessionId};
 
 /// How many agents are asked at once whether the session is theirs.
@@ -83,7 +83,7 @@ pub async fn from_console(
     caller: Option<&str>,
 ) -> Result<Transcript, Failure> {
     let remedy = "start `reach console`, or forward its port, and give its URL to --console";
-    let client = Client::new(console, None, remedy)?;
+    let client = Client::new(console, Trust::System, remedy)?;
     let login = token.map(|token| format!("Bearer {}", token.trim()).try_into()).transpose();
     let login = login.map_err(|_| Exit::Usage.because("the console's token must be one line"))?;
     let login = login.map(|login| (http::header::AUTHORIZATION, login)).into_iter().collect();

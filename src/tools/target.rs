@@ -1,17 +1,15 @@
 //! Works out which agent a URL or a name means, and asks it what it takes.
 
-use std::path::Path;
-
 use http::HeaderMap;
 use reqwest::Response;
 use url::Url;
 
-use super::{Client, Exit, Failure, Local, client, local::route_name};
+use super::{Client, Exit, Failure, Local, Trust, client, local::route_name};
 use crate::protocol::{Intent, discovery, excerpt, headers};
 
 /// How the user named the agent.
 pub enum Place<'p> {
-    Url { url: Url, roots: Option<&'p Path> },
+    Url { url: Url, trust: Trust<'p> },
     Route { sidecar: Local, agent: &'p str, path: &'p str },
 }
 
@@ -34,12 +32,12 @@ impl Target {
                 let answer = ask(&sidecar.client, &route, fields).await?;
                 (sidecar.client, route, path.to_owned(), answer)
             }
-            Place::Url { url, roots } => {
+            Place::Url { url, trust } => {
                 let remedy = match url.scheme() {
                     "https" => "check the URL, and give --roots if its certificate is not trusted",
                     _ => "check the URL, and that the agent is running",
                 };
-                let client = Client::new(&url, roots, remedy)?;
+                let client = Client::new(&url, trust, remedy)?;
                 let whole = &url[url::Position::BeforePath..url::Position::AfterQuery];
                 let (mut route, mut path) = split_route(whole);
                 let mut answer = ask(&client, route, fields).await?;

@@ -1,13 +1,15 @@
 """Tries the installed agent_reach package. Usage: URL_THROUGH_SIDECARS URL_OF_THE_AGENT KEY"""
 
+import importlib.metadata
 import importlib.resources
 import sys
 import uuid
 
-from agent_reach import ReachClient, errors
+from agent_reach import ReachClient, __version__, errors
 
 through, direct, key = sys.argv[1:]
 assert importlib.resources.files("agent_reach").joinpath("py.typed").is_file()
+assert __version__ == importlib.metadata.version("agent-reach")
 
 
 def raised(kind, call, *arguments, **options):

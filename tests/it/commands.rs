@@ -25,6 +25,14 @@ async fn every_command_has_examples_a_place_in_the_manual_and_one_line_for_a_mis
 }
 
 #[tokio::test]
+async fn the_version_is_the_programs_and_the_protocols() {
+    let expected = format!("reach {} (protocol 1.3)\n", env!("CARGO_PKG_VERSION"));
+    for flag in ["-v", "-V", "--version"] {
+        assert_eq!(reach(&[flag]).await.ok(), expected);
+    }
+}
+
+#[tokio::test]
 async fn bad_input_gives_one_line_that_names_it() {
     let nobody = format!("http://127.0.0.1:{}", free_port());
     for (line, code, words) in [
@@ -37,6 +45,7 @@ async fn bad_input_gives_one_line_that_names_it() {
         ("call --intent plan --body-file absent.json NOBODY", 2, "cannot read absent.json"),
         ("call --body {} --body-file x NOBODY", 2, "cannot be used with"),
         ("call --timeout 2h NOBODY", 2, "1ms to 15m"),
+        ("call --insecure --route a", 2, "cannot be used with"),
         ("call -H nonsense NOBODY", 2, "Name: value"),
         ("call ftp://127.0.0.1/x", 2, "not a URL"),
         ("call /plan", 2, "not a URL"),

@@ -3,4 +3,6 @@
 from . import errors
 from ._client import ReachClient
 
-__all__ = ["ReachClient", "errors"]
+__version__ = "0.1.0"
+
+__all__ = ["ReachClient", "__version__", "errors"]
