@@ -39,6 +39,10 @@ pub struct JwtSettings {
     pub issuer: String,
     /// A token's `aud` must hold one of these. Required.
     pub audience: Vec<String>,
+    /// A token's `typ` must be one of these. Default: `JWT`, `at+jwt`, `JOSE`, or none.
+    pub types: Vec<String>,
+    /// The scopes that clients are told to ask the issuer for.
+    pub scopes: Vec<String>,
     /// Where the issuer publishes its keys. Give this or `jwks_file`.
     pub jwks_url: Option<String>,
     pub jwks_file: Option<PathBuf>,
@@ -59,6 +63,8 @@ impl Default for JwtSettings {
         Self {
             issuer: String::new(),
             audience: Vec::new(),
+            types: Vec::new(),
+            scopes: Vec::new(),
             jwks_url: None,
             jwks_file: None,
             roots: None,
@@ -92,6 +98,13 @@ pub(super) fn check(GatewaySettings { jwt, .. }: &GatewaySettings, document: &mu
         "gateway.jwt",
         jwt.jwks_url.is_some() != jwt.jwks_file.is_some(),
         "give exactly one of jwks_url and jwks_file",
+    );
+    let is_word = |text: &String| !text.is_empty() && text.bytes().all(|b| b.is_ascii_graphic());
+    require("gateway.jwt.types", jwt.types.iter().all(is_word), "write a list, as in [at+jwt]");
+    require(
+        "gateway.jwt.scopes",
+        jwt.scopes.iter().all(is_word),
+        "write each scope as an item of its own, as in [openid, agents]",
     );
     let is_safe = |url: Url| match url.scheme() {
         "http" => url.host_str().is_some_and(is_loopback_host),

@@ -3,13 +3,15 @@
 
 mod jwks;
 mod keys;
+mod metadata;
 mod server;
 mod tls;
 mod token;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
+use jwks::KeySet;
 use keys::{Keys, Source};
 use server::Server;
 use tls::Certificate;
@@ -17,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    config::{GatewaySettings, Settings},
+    config::{GatewaySettings, JwtSettings, Settings},
     identity::Identity,
     sidecar::{DataRuntime, Parts, Sidecar, StopSignals},
     transport::Listener,
@@ -25,6 +27,31 @@ use crate::{
 
 /// For connections with no open call to send their last bytes.
 const CLOSING: Duration = Duration::from_secs(2);
+
+/// What a gateway needs beyond a sidecar: its public certificate, and the issuer's keys.
+pub struct Gateway {
+    certificate: Certificate,
+    source: Source,
+    first: KeySet,
+    jwt: JwtSettings,
+}
+
+impl Gateway {
+    /// Waits for an issuer that is away.
+    pub async fn prepare(settings: &GatewaySettings) -> anyhow::Result<Self> {
+        let (certificate, source) =
+            (Certificate::follow(&settings.tls)?, Source::new(&settings.jwt)?);
+        let first = source.first().await?;
+        Ok(Self { certificate, source, first, jwt: settings.jwt.clone() })
+    }
+
+    /// The public port's server, whose calls go out through `sidecar`.
+    pub fn server(self, sidecar: &Sidecar) -> anyhow::Result<Arc<Server>> {
+        let outbound = sidecar.outbound.clone();
+        let keys = Keys::follow(self.source, self.first, self.jwt.refresh, &outbound.metrics)?;
+        Ok(Server::new(outbound, self.certificate, keys, self.jwt))
+    }
+}
 
 /// Runs until a signal, and then through the drain.
 #[tokio::main(flavor = "current_thread")]
@@ -34,16 +61,14 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     )?;
     let mut signals = StopSignals::listen()?;
     let data = DataRuntime::start(settings.workers)?;
-    let (certificate, source) = (Certificate::follow(&own.tls)?, Source::new(&own.jwt)?);
     // No port opens before this, so a replica that could serve nobody is never ready.
-    let (identity, first) = tokio::select! {
-        both = async { tokio::try_join!(Identity::start(&settings), source.first()) } => both?,
+    let (gateway, identity) = tokio::select! {
+        both = async { tokio::try_join!(Gateway::prepare(&own), Identity::start(&settings)) } => both?,
         () = signals.next() => return Ok(()),
     };
     let listener = Listener::bind(own.listen, "gateway.listen")?;
     let sidecar = Sidecar::start(Parts::on_etcd(settings, identity)?, data.handle())?;
-    let keys = Keys::follow(source, first, own.jwt.refresh, &sidecar.outbound.metrics)?;
-    let server = Server::new(sidecar.outbound.clone(), certificate, keys, own.jwt);
+    let server = gateway.server(&sidecar)?;
     tracing::info!(listen = %listener.address()?, "gateway started");
     let stop = CancellationToken::new();
     let serving = data.handle().spawn(server.serve(listener, stop.clone()));

@@ -1,8 +1,8 @@
-//! The public port: TLS, then a token on every request, then the calling routes.
+//! The public port: TLS, then a token on every request but that for the metadata, then the calling routes.
 
 use std::{sync::Arc, time::Duration};
 
-use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header, uri::Scheme};
+use http::{HeaderMap, Method, Request, Response, Uri, header, uri::Scheme};
 use serde_json::{Map, Value};
 use tokio::{
     net::TcpStream,
@@ -11,13 +11,13 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{keys::Keys, tls::Certificate, token::Token};
+use super::{keys::Keys, metadata, tls::Certificate, token::Token};
 use crate::{
     adapters::grpc,
     config::JwtSettings,
     outbound::Outbound,
     protocol::{Code, Problem, headers, route, vouched::Vouched},
-    transport::{Body, Lingering, Listener, Patience, serve_http},
+    transport::{Body, Lingering, Listener, Patience, json_response, serve_http},
 };
 
 /// A connection that has shown no valid token by then is closed, whatever it is in the middle of.
@@ -79,6 +79,10 @@ impl Server {
         mut request: Request<Body>,
         proved: CancellationToken,
     ) -> Response<Body> {
+        make_absolute(&mut request);
+        if let Some(document) = metadata::document(&request, &self.jwt) {
+            return json_response(&document);
+        }
         let is_grpc = headers::is_grpc(request.headers());
         let mut response = match self.authenticate(request.headers()).await {
             Ok(claims) => {
@@ -86,10 +90,9 @@ impl Server {
                 // An agent that held the token could act as its subject.
                 request.headers_mut().remove(header::AUTHORIZATION);
                 request.extensions_mut().insert(Vouched::new(&claims));
-                make_absolute(&mut request);
                 self.route(request).await
             }
-            Err(problem) => self.challenge(problem, request.headers()),
+            Err(problem) => self.challenge(problem, &request),
         };
         if is_grpc {
             grpc::translate(&mut response);
@@ -117,15 +120,11 @@ impl Server {
         self.outbound.serve(request).await
     }
 
-    /// RFC 6750 names an error only where a token was sent.
-    fn challenge(&self, problem: Problem, fields: &HeaderMap) -> Response<Body> {
+    fn challenge(&self, problem: Problem, request: &Request<Body>) -> Response<Body> {
         let (code, mut response) = (problem.code, self.outbound.refuse(problem));
         if code == Code::TokenInvalid {
-            let sent = fields.contains_key(header::AUTHORIZATION);
-            let challenge = if sent { r#"Bearer error="invalid_token""# } else { "Bearer" };
-            response
-                .headers_mut()
-                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static(challenge));
+            let challenge = metadata::challenge(request, &self.jwt);
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
         }
         response
     }

@@ -15,11 +15,16 @@ use crate::{
 /// Holds hundreds of groups. It also keeps the claims, once escaped, within `limits.headers`.
 const LONGEST: usize = 16 << 10;
 
+/// What issuers call an access token. Their other JWTs, such as a logout token, may have the same
+/// key, issuer and audience, and differ only in their type (RFC 8725, 3.11).
+const USUAL_TYPES: [&str; 3] = ["JWT", "at+jwt", "JOSE"];
+
 /// A token whose header has been read, and nothing checked.
 pub struct Token<'t> {
     text: &'t str,
     pub algorithm: Algorithm,
     pub key_id: Option<String>,
+    kind: Option<String>,
 }
 
 /// All that is read of a token's header. Keys and addresses in it (`jwk`, `jku`, `x5u`) never are.
@@ -27,6 +32,7 @@ pub struct Token<'t> {
 struct Header {
     alg: String,
     kid: Option<String>,
+    typ: Option<String>,
     crit: Option<Value>,
 }
 
@@ -75,7 +81,7 @@ impl<'t> Token<'t> {
                 excerpt(&header.alg)
             ))
         })?;
-        Ok(Self { text, algorithm, key_id: header.kid })
+        Ok(Self { text, algorithm, key_id: header.kid, kind: header.typ })
     }
 
     /// The token's claims, or `None` if no key of the set signed it.
@@ -84,6 +90,7 @@ impl<'t> Token<'t> {
         keys: &KeySet,
         settings: &JwtSettings,
     ) -> Result<Option<Map<String, Value>>, Problem> {
+        self.check_type(&settings.types)?;
         let mut rules = Validation::new(self.algorithm);
         rules.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
         rules.set_issuer(&[&settings.issuer]);
@@ -104,6 +111,28 @@ impl<'t> Token<'t> {
             }
         }
         Ok(None)
+    }
+
+    fn check_type(&self, listed: &[String]) -> Result<(), Problem> {
+        let wanted = match listed {
+            [] => USUAL_TYPES.into(),
+            _ => Vec::from_iter(listed.iter().map(String::as_str)),
+        };
+        // A media type, whose usual prefix may be left out (RFC 7515, 4.1.9).
+        let short = |kind: &str| {
+            let kind = kind.to_ascii_lowercase();
+            kind.strip_prefix("application/").unwrap_or(&kind).to_owned()
+        };
+        let found = match &self.kind {
+            None if listed.is_empty() => return Ok(()),
+            None => "missing".to_owned(),
+            Some(kind) if wanted.iter().any(|each| short(each) == short(kind)) => return Ok(()),
+            Some(kind) => excerpt(kind).to_string(),
+        };
+        Err(invalid(format!(
+            "the token's typ is {found}: send an access token, whose typ is {} (gateway.jwt.types)",
+            wanted.join(" or ")
+        )))
     }
 
     /// Why [`Self::verify`] found no key.

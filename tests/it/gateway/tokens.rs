@@ -1,4 +1,4 @@
-//! Which tokens open the door, as the issuer's keys change.
+//! Which tokens are accepted, as the issuer's keys change.
 
 use super::*;
 
@@ -11,6 +11,8 @@ async fn a_bad_token_is_told_why_and_never_reaches_the_agent() {
     let with_header = |header| key.sign(header, claims(json!({})));
     let stranger = Key::new("stranger");
     let own_key = serde_json::from_str::<Value>(&key_set(&[&stranger])).unwrap()["keys"][0].take();
+    let metadata = gateway.url("/.well-known/oauth-protected-resource/agents/worker/x");
+    let metadata = format!(r#"resource_metadata="{metadata}""#);
     let cases = [
         (key.token(json!({"exp": now() - 60})), "expired"),
         (key.token(json!({"nbf": now() + 3000})), "not valid yet"),
@@ -46,11 +48,17 @@ async fn a_bad_token_is_told_why_and_never_reaches_the_agent() {
     for (token, cause) in &cases {
         let answer = gateway.call(token).await;
         assert_refused(&answer, 401, "token_invalid", cause);
-        assert_eq!(answer.header("www-authenticate"), Some(r#"Bearer error="invalid_token""#));
+        assert_eq!(
+            answer.header("www-authenticate"),
+            Some(&*format!(r#"Bearer error="invalid_token", {metadata}"#))
+        );
         assert!(!answer.text().contains(token));
     }
     let bare = || gateway.client.get(gateway.url("/agents/worker/x"));
-    assert_eq!(bare().answer().await.header("www-authenticate"), Some("Bearer"));
+    assert_eq!(
+        bare().answer().await.header("www-authenticate"),
+        Some(&*format!("Bearer {metadata}"))
+    );
     for (request, cause) in [
         (bare(), "no token"),
         (bare().basic_auth("alice", Some("secret")), "no bearer token"),
@@ -69,6 +77,36 @@ async fn a_bad_token_is_told_why_and_never_reaches_the_agent() {
         cases.len() as f64 + 4.
     );
     assert!(!gateway.sidecar.process.logs().contains(parts[1]));
+}
+
+#[tokio::test]
+async fn a_token_of_another_type_is_refused() {
+    let (world, agent) = tokio::join!(World::start(), Agent::echo());
+    let strict = json!({"gateway": {"jwt": {"types": "at+jwt"}}});
+    let strict = world.spawn(|plan| plan.settings(strict)).ready();
+    let (usual, strict, _worker) =
+        tokio::join!(world.gateway(), strict, world.worker(agent.port).start());
+    for (kind, passes) in [
+        (None, [true, false]),
+        (Some("JWT"), [true, false]),
+        (Some("application/jwt"), [true, false]),
+        (Some("JOSE"), [true, false]),
+        (Some("at+jwt"), [true, true]),
+        (Some("application/at+JWT"), [true, true]),
+        (Some("logout+jwt"), [false, false]),
+        (Some("dpop+jwt"), [false, false]),
+        (Some(""), [false, false]),
+    ] {
+        let mut header = json!({"alg": "ES256"});
+        json_patch::merge(&mut header, &json!({"typ": kind}));
+        let token = world.key.sign(header, claims(json!({})));
+        for (gateway, passes) in [&usual, &strict].into_iter().zip(passes) {
+            match gateway.call(&token).await {
+                answer if passes => drop(answer.ok()),
+                answer => assert_refused(&answer, 401, "token_invalid", "typ is"),
+            }
+        }
+    }
 }
 
 #[tokio::test]
