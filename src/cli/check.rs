@@ -84,8 +84,7 @@ impl Report {
             }
             FileKind::Dev => {
                 let mesh = MeshFile::load(file)?;
-                let agents =
-                    mesh.agents.iter().map(|entry| self.settings(&mesh.settings(entry, 0)));
+                let agents = mesh.agents.iter().map(|entry| self.settings(&entry.settings(0)));
                 let agents: Vec<Value> = agents.collect::<Result<_, _>>()?;
                 let names: Vec<_> =
                     agents.iter().filter_map(|read| read["agent"].as_str()).collect();

@@ -13,7 +13,6 @@ use super::{locate, read_text};
 /// Finding a line costs a parse, and nobody reads a longer list.
 const MOST_FINDINGS: usize = 50;
 
-#[derive(Default)]
 pub struct Document {
     name: String,
     pub(super) text: String,
@@ -31,7 +30,19 @@ struct Finding {
     fatal: bool,
 }
 
+impl Default for Document {
+    fn default() -> Self {
+        Self::of(Value::Object(Map::new()))
+    }
+}
+
 impl Document {
+    /// One with no text behind it.
+    pub(super) fn of(tree: Value) -> Self {
+        let (name, text, overrides, removed, findings) = Default::default();
+        Self { name, text, tree, overrides, removed, findings }
+    }
+
     pub fn read(file: &Path) -> anyhow::Result<Self> {
         Self::parse(&file.display().to_string(), read_text(file)?)
     }
@@ -50,7 +61,7 @@ impl Document {
                 serde_json::from_str(&text).map_err(|_| syntax_error(name, &text, &error))?
             }
         };
-        Ok(Self { name: name.to_owned(), text, tree, ..Self::default() })
+        Ok(Self { name: name.to_owned(), text, ..Self::of(tree) })
     }
 
     /// The top-level keys, as they were typed.

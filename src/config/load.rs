@@ -38,13 +38,10 @@ pub fn load_stores<'f>(
 ) -> anyhow::Result<Settings> {
     let (mut document, folder) = open(file)?;
     let mut variables = variables::from_environment();
-    let variable =
-        |setting: &str| variable_for(&setting.split('.').map(str::to_owned).collect::<Vec<_>>());
-    variables.extend(flags.map(|(setting, value)| (variable(setting), value)));
+    variables.extend(flags.map(|(setting, value)| (variable_for(setting), value)));
     gather(&mut document, folder, &variables);
-    let settings = decode(&mut document);
-    if let Some(settings) = &settings {
-        rules::check(settings, &mut document);
+    let settings = decode_and_check(&mut document);
+    if settings.is_some() {
         // The rest may be a sidecar's, whose files and variables are not here.
         let read = |path: &[String]| match path {
             [section, key, ..] if section == "identity" => key == "issuer",
@@ -68,8 +65,8 @@ pub fn setting_variable(setting: &str, value: &str) -> Result<String, String> {
         return Err(format!("{} is not a setting: the nearest is {near}", excerpt(setting)));
     }
     let path: Vec<String> = setting.split('.').map(str::to_owned).collect();
-    let variable = variable_for(&path);
-    let mut document = Document::parse("", String::new()).map_err(|error| error.to_string())?;
+    let variable = variable_for(setting);
+    let mut document = Document::default();
     variables::apply(&mut document, &schema, &[(variable.clone(), value.to_owned())].into());
     if let Some(settings) = decode(&mut document) {
         rules::check_values(&settings, &mut document);
@@ -79,9 +76,21 @@ pub fn setting_variable(setting: &str, value: &str) -> Result<String, String> {
 
 /// The settings that `variables` will give another process, whose files are not here to check.
 pub fn preview_settings(variables: &Variables) -> anyhow::Result<Settings> {
-    let mut document = Document::parse("", String::new())?;
+    let mut document = Document::default();
     variables::apply(&mut document, &schema_of::<Settings>(), variables);
     checked(document)
+}
+
+/// Settings that another file holds, for a sidecar that is handed its identity. No `REACH_*`
+/// variable applies. The document has their faults, for the caller to place in its own file.
+pub fn embedded_settings(tree: Value, folder: &Path) -> (Option<Settings>, Document) {
+    let mut document = Document::of(tree);
+    let mut variables = variables::from_environment();
+    variables.retain(|name, _| !name.starts_with(variables::PREFIX));
+    gather(&mut document, folder, &variables);
+    let settings = decode_and_check(&mut document);
+    document.keep_faults(|path| path != ["identity"]);
+    (settings, document)
 }
 
 pub(super) fn settings_from(
@@ -94,10 +103,7 @@ pub(super) fn settings_from(
 }
 
 fn open(file: Option<&Path>) -> anyhow::Result<(Document, &Path)> {
-    let document = match file {
-        Some(file) => Document::read(file)?,
-        None => Document::parse("", String::new())?,
-    };
+    let document = file.map(Document::read).transpose()?.unwrap_or_default();
     Ok((document, file.and_then(Path::parent).unwrap_or(Path::new(""))))
 }
 
@@ -124,12 +130,13 @@ fn gather(document: &mut Document, folder: &Path, variables: &Variables) {
 }
 
 fn checked(mut document: Document) -> anyhow::Result<Settings> {
-    let settings = decode(&mut document);
-    if let Some(settings) = &settings {
-        rules::check(settings, &mut document);
-    }
+    let settings = decode_and_check(&mut document);
     let (settings, warnings) = document.finish(settings)?;
     Ok(Settings { warnings, ..settings })
+}
+
+fn decode_and_check(document: &mut Document) -> Option<Settings> {
+    decode(document).inspect(|settings| rules::check(settings, document))
 }
 
 /// DNS names have no letter case, and listeners take the short forms that other servers do.

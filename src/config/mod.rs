@@ -28,10 +28,11 @@ pub use gateway::{GatewaySettings, GatewayTls, JwtSettings};
 pub use identity::*;
 pub use kind::FileKind;
 pub use live::Live;
-pub use load::{load_settings, load_stores, load_yaml, preview_settings, setting_variable};
+pub use load::{
+    embedded_settings, load_settings, load_stores, load_yaml, preview_settings, setting_variable,
+};
 pub use profile::{load_profile, parse_profile};
 pub use registry::*;
-pub use rules::check_values;
 pub use schema::compile_schema;
 pub use settings::*;
 pub use store::*;

@@ -10,7 +10,7 @@ use super::{
     shape::{Shape, leaves, nearest},
 };
 
-const PREFIX: &str = "REACH_";
+pub const PREFIX: &str = "REACH_";
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -19,14 +19,15 @@ pub fn from_environment() -> Variables {
     std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
 }
 
-pub fn variable_for(path: &[String]) -> String {
-    format!("{PREFIX}{}", path.join("_").to_uppercase())
+/// `agent.id` is set by `REACH_AGENT_ID`.
+pub fn variable_for(setting: &str) -> String {
+    format!("{PREFIX}{}", setting.replace('.', "_").to_uppercase())
 }
 
 /// Writes the variables over the document's tree. An empty one counts as not set.
 pub fn apply(document: &mut Document, schema: &Value, variables: &Variables) {
     let known: BTreeMap<_, _> =
-        leaves(schema).into_iter().map(|leaf| (variable_for(&leaf.0), leaf)).collect();
+        leaves(schema).into_iter().map(|leaf| (variable_for(&leaf.0.join(".")), leaf)).collect();
     for (name, text) in variables.iter().filter(|(name, _)| name.starts_with(PREFIX)) {
         let text = text.trim();
         if text.is_empty() || is_service_link(name, text) {

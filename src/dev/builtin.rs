@@ -1,18 +1,20 @@
 //! The two agents of `reach dev` with no file. They run in its process, so they need no Python,
 //! and are otherwise ordinary: HTTP servers on loopback that know only their sidecar's URL.
 
-use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use http::{Request, Response, StatusCode};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::file::{Entry, MeshFile};
 use crate::{
     config::Limits,
     protocol::headers::{self, CONTEXT_ID, FROM, TRACEPARENT},
     transport::{AgentClient, Body, BoxError, Listener, Patience, json_response, serve_http},
 };
+
+pub const MESH: &str =
+    "{namespace: demo, agents: [{id: you}, {id: greeter}, {id: echo, replicas: 2}]}";
 
 /// The call to suggest.
 pub const FIRST_CALL: &str = "/agents/greeter/hello";
@@ -27,22 +29,16 @@ pub enum Builtin {
     Greeter,
 }
 
-pub fn mesh() -> MeshFile {
-    let entry = |id: &str, builtin, replicas| Entry {
-        id: id.to_owned(),
-        builtin,
-        replicas: Some(replicas),
-        ..Entry::default()
-    };
-    let agents = vec![
-        entry("you", None, 1),
-        entry("greeter", Some(Builtin::Greeter), 1),
-        entry("echo", Some(Builtin::Echo), 2),
-    ];
-    MeshFile { namespace: Some("demo".to_owned()), agents, folder: PathBuf::new() }
-}
-
 impl Builtin {
+    /// The one that this agent of [`MESH`] stands for.
+    pub fn named(id: &str) -> Option<Self> {
+        match id {
+            "echo" => Some(Self::Echo),
+            "greeter" => Some(Self::Greeter),
+            _ => None,
+        }
+    }
+
     /// Serves until the process ends.
     pub async fn serve(self, listener: Listener, sidecar: SocketAddr) {
         let limits = Limits::default();

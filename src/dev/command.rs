@@ -15,7 +15,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::say;
+use super::output::say;
 
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
@@ -75,7 +75,7 @@ impl Running {
     }
 
     /// Asks the group to end, and kills what is left after [`GRACE`].
-    pub async fn stop(mut self) {
+    pub async fn stop(&mut self) {
         self.signal(Signal::TERM);
         let ended = async {
             while self.exited().await.is_ok() && self.group.is_some() {
@@ -83,6 +83,8 @@ impl Running {
             }
         };
         timeout(GRACE, ended).await.ok();
+        self.signal(Signal::KILL);
+        self.group = None;
     }
 
     fn forget_empty_group(&mut self) {

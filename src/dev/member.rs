@@ -1,21 +1,24 @@
-//! One replica of one agent: its sidecar, and the command or built-in server behind it.
+//! One replica of one agent: its sidecar, and the command, built-in server or gateway with it.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use tokio::{
     net::TcpSocket,
-    time::{sleep, timeout},
+    runtime::Handle,
+    time::{Instant, sleep, timeout},
 };
+use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
 use super::{
     command::Running,
-    file::{ANY_PORT, Entry, MeshFile},
-    say,
+    file::{ANY_PORT, Entry, MeshFile, Restart},
+    output::say,
 };
 use crate::{
     config::{ListenSettings, Settings},
     console::{self, Access, Console},
+    gateway::Gateway,
     identity::{Authority, Identity, random_secret},
     protocol::signature::KeyRing,
     registry::Registry,
@@ -26,6 +29,11 @@ use crate::{
 
 /// An agent that takes longer than this to answer is named, so that the wait is explained.
 const SLOW_START: Duration = Duration::from_secs(5);
+
+/// The pause before a command starts again doubles from the first to the last, while it runs for less
+/// than the last.
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LAST_PAUSE: Duration = Duration::from_secs(10);
 
 /// What the sidecars of one mesh have in common.
 pub struct Shared<'f> {
@@ -44,6 +52,9 @@ pub struct Member<'f> {
     /// The agent's port, kept bound until it starts so that no sidecar is given the same one.
     reserved: Option<TcpSocket>,
     command: Option<Running>,
+    /// A gateway's port, until it serves.
+    public: Option<Listener>,
+    data: Handle,
 }
 
 impl<'f> Shared<'f> {
@@ -54,7 +65,7 @@ impl<'f> Shared<'f> {
             signing_key: random_secret()?,
             registry: Registry::memory(),
             store: Store::shared_memory(&"reach/dev".parse().map_err(anyhow::Error::msg)?),
-            data: DataRuntime::start(None)?,
+            data: DataRuntime::start(file.process_settings().workers)?,
         })
     }
 
@@ -62,8 +73,10 @@ impl<'f> Shared<'f> {
         let mut members = Vec::new();
         for entry in &self.file.agents {
             for replica in 0..entry.replicas() {
-                let settings = self.file.settings(entry, replica);
-                let usual = members.is_empty().then(|| self.on_usual_port(entry)).flatten();
+                let settings = entry.settings(replica);
+                let is_first = settings.gateway.is_none()
+                    && members.iter().all(|member: &Member| member.public.is_some());
+                let usual = is_first.then(|| self.on_usual_port(entry)).flatten();
                 let member = usual.map_or_else(|| self.member(entry, replica, settings), Ok);
                 members.push(member.with_context(|| format!("agent {}", entry.id))?);
             }
@@ -71,13 +84,15 @@ impl<'f> Shared<'f> {
         Ok(members)
     }
 
-    /// Serves the console, on its usual port unless that is taken, and gives its address.
+    /// Serves the console, and gives its address: the chosen one, else the usual one if it is free.
     pub fn start_console(&self) -> anyhow::Result<SocketAddr> {
-        let usual =
-            Some(console::DEFAULT_ADDRESS).filter(|usual| !self.file.names_port(usual.port()));
         let bind = |address| Listener::bind(address, "the console's port");
-        let listener =
-            usual.and_then(|usual| bind(usual).ok()).map_or_else(|| bind(ANY_PORT), Ok)?;
+        let usual = console::DEFAULT_ADDRESS;
+        let listener = match self.file.console_address {
+            Some(chosen) => bind(chosen)?,
+            None if self.file.names_port(usual.port()) => bind(ANY_PORT)?,
+            None => bind(usual).or_else(|_| bind(ANY_PORT))?,
+        };
         let address = listener.address()?;
         let console =
             Console::new(self.registry.clone(), Some(self.store.observer()), Access::Loopback);
@@ -88,7 +103,7 @@ impl<'f> Shared<'f> {
     /// The entry's first replica, at the address that examples and clients assume. `None` if
     /// that fails, as when another mesh has the address; any other fault will show again.
     fn on_usual_port(&self, entry: &'f Entry) -> Option<Member<'f>> {
-        let mut settings = self.file.settings(entry, 0);
+        let mut settings = entry.settings(0);
         settings.listen.local = ListenSettings::default().local;
         if entry.local.is_some() || self.file.names_port(settings.listen.local.port()) {
             return None;
@@ -111,6 +126,11 @@ impl<'f> Shared<'f> {
             settings.agent.port = Some(socket.local_addr()?.port());
             reserved = Some(socket);
         }
+        let mut public = None;
+        if let Some(gateway) = &mut settings.gateway {
+            gateway.listen =
+                public.insert(Listener::bind(gateway.listen, "gateway.listen")?).address()?;
+        }
         let name = settings.agent.name()?;
         let keys = KeyRing::parse(&self.signing_key).context("the signing key is empty")?;
         let trust_domain = &settings.identity.trust_domain;
@@ -118,7 +138,8 @@ impl<'f> Shared<'f> {
         let (registry, store) = (self.registry.clone(), self.store.for_agent(&name));
         let parts = Parts { settings, identity, registry, store };
         let sidecar = Sidecar::start(parts, self.data.handle())?;
-        Ok(Member { entry, sidecar, file: self.file, reserved, command: None })
+        let data = self.data.handle().clone();
+        Ok(Member { entry, sidecar, file: self.file, reserved, command: None, public, data })
     }
 }
 
@@ -128,56 +149,93 @@ impl Member<'_> {
         self.sidecar.settings.agent.port
     }
 
-    /// Its sidecar's local API.
+    /// Where calls enter: its sidecar's local API, or a gateway's public port.
     pub fn url(&self) -> String {
-        format!("http://{}", self.sidecar.settings.listen.local)
+        match &self.sidecar.settings.gateway {
+            Some(gateway) => format!("https://{}", gateway.listen),
+            None => format!("http://{}", self.sidecar.settings.listen.local),
+        }
     }
 
-    /// Starts the agent if that is ours to do, and waits until it can be called. A command that
-    /// ends with success first was only a caller.
-    pub async fn start_agent(&mut self) -> anyhow::Result<()> {
+    /// Starts what is ours to start, and drops `starting` once it can be called. Returns when there
+    /// is no command left to look after.
+    pub async fn run(&mut self, starting: TaskTrackerToken) -> anyhow::Result<()> {
+        let sidecar = self.sidecar.clone();
+        if let Some((settings, listener)) =
+            sidecar.settings.gateway.as_ref().zip(self.public.take())
+        {
+            let server = Gateway::prepare(settings).await?.server(&sidecar)?;
+            self.data.spawn(server.serve(listener, CancellationToken::new()));
+        }
         let Some(port) = self.port() else { return Ok(()) };
-        let settings = self.sidecar.settings.clone();
-        let instance = &settings.agent.instance;
         drop(self.reserved.take());
         if let Some(builtin) = self.entry.builtin {
             let listener = Listener::bind(SocketAddr::new(ANY_PORT.ip(), port), "port")?;
-            tokio::spawn(builtin.serve(listener, settings.listen.local));
+            tokio::spawn(builtin.serve(listener, sidecar.settings.listen.local));
         }
-        let Some(script) = &self.entry.command else {
-            until_ready(&self.sidecar, port).await;
-            return Ok(());
-        };
-        let (port_text, url) = (port.to_string(), self.url());
-        let own = self.entry.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        let variables = own.chain([("PORT", port_text.as_str()), ("AGENT_REACH_URL", &url)]);
-        let running = Running::start(instance.clone(), script, &self.file.folder, variables)?;
-        tokio::select! {
-            () = until_ready(&self.sidecar, port) => {}
-            status = self.command.insert(running).exited() => {
-                let status = status?;
-                if !status.success() {
-                    bail!("the command of {instance} failed ({status}): see its output above");
-                }
+        match &self.entry.command {
+            Some(script) => self.supervise(script, port, starting).await,
+            None => {
+                until_ready(&sidecar, port).await;
+                Ok(())
             }
         }
-        Ok(())
     }
 
-    pub async fn report_exit(&mut self) -> anyhow::Result<()> {
-        if let Some(command) = &mut self.command {
-            let status = command.exited().await?;
+    async fn supervise(
+        &mut self,
+        script: &str,
+        port: u16,
+        starting: TaskTrackerToken,
+    ) -> anyhow::Result<()> {
+        let (sidecar, port_text, url) = (&self.sidecar, port.to_string(), self.url());
+        let instance = &sidecar.settings.agent.instance;
+        let (mut starting, mut pause) = (Some(starting), FIRST_PAUSE);
+        loop {
+            let own = self.entry.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+            let variables = own.chain([("PORT", port_text.as_str()), ("AGENT_REACH_URL", &url)]);
+            let running = Running::start(instance.clone(), script, &self.file.folder, variables)?;
+            let (running, began) = (self.command.insert(running), Instant::now());
+            let status = loop {
+                tokio::select! {
+                    () = until_ready(sidecar, port), if starting.is_some() => starting = None,
+                    status = running.exited() => break status?,
+                }
+            };
+            let again = match self.entry.restart {
+                Restart::Never => false,
+                Restart::OnFailure => !status.success(),
+                Restart::Always => true,
+            };
+            if status.success() {
+                // If it never answered, it was only a caller.
+                starting = None;
+            } else if starting.is_some() && !again {
+                bail!("the command of {instance} failed ({status}): see its output above");
+            }
+            if !again {
+                say(format_args!("The command of {instance} ended ({status})"));
+                return Ok(());
+            }
+            if began.elapsed() >= LAST_PAUSE {
+                pause = FIRST_PAUSE;
+            }
+            let wait = humantime::format_duration(pause);
             say(format_args!(
-                "The command of {} ended ({status})",
-                self.sidecar.settings.agent.instance
+                "The command of {instance} ended ({status}), and starts again in {wait}"
             ));
+            // A child that it left behind may still hold the port.
+            tokio::join!(running.stop(), sleep(pause));
+            pause = LAST_PAUSE.min(pause * 2);
         }
-        Ok(())
     }
 
-    pub async fn stop(self) {
-        if let Some(command) = self.command {
+    pub async fn stop(mut self) {
+        if let Some(command) = &mut self.command {
             command.stop().await;
+        }
+        if let Some(tracer) = &self.sidecar.outbound.tracer {
+            tracer.flush().await;
         }
     }
 }

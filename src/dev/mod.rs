@@ -4,15 +4,16 @@
 mod builtin;
 mod command;
 mod file;
+mod issuer;
 mod member;
+mod output;
 
-use std::{fmt::Display, io::Write};
-
-pub use builtin::mesh as builtin_mesh;
-pub use file::MeshFile;
+pub use file::{MeshFile, WRITE_AN_ADDRESS, loopback};
 use futures_util::future::{join_all, try_join_all};
 use member::{Member, Shared};
+use output::say;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::task::TaskTracker;
 
 use crate::sidecar::StopSignals;
 
@@ -21,11 +22,13 @@ use crate::sidecar::StopSignals;
 pub async fn run(file: MeshFile) -> anyhow::Result<()> {
     let (mut signals, mut hang_up) = (StopSignals::listen()?, signal(SignalKind::hangup())?);
     let shared = Shared::new(&file)?;
+    let console = shared.start_console()?;
     let mut members = shared.start_sidecars()?;
     list(&members);
-    say(format_args!("Console: http://{}", shared.start_console()?));
+    say(format_args!("Console: http://{console}"));
+    let suggestions = suggestions(&file, &members);
     let result = tokio::select! {
-        result = serve(&mut members) => result,
+        result = serve(&mut members, suggestions) => result,
         () = signals.next() => Ok(()),
         _ = hang_up.recv() => Ok(()),
     };
@@ -33,16 +36,55 @@ pub async fn run(file: MeshFile) -> anyhow::Result<()> {
     result
 }
 
-async fn serve(members: &mut [Member<'_>]) -> anyhow::Result<()> {
-    try_join_all(members.iter_mut().map(Member::start_agent)).await?;
-    let caller = members.iter().find(|member| member.port().is_none()).or(members.first());
-    if let Some(caller) = caller {
-        let is_builtin = members.iter().any(|member| member.entry.builtin.is_some());
-        let path = if is_builtin { builtin::FIRST_CALL } else { "/v1/agents" };
-        say(format_args!("Ready. Try: curl {}{path}", caller.url()));
+async fn serve(members: &mut [Member<'_>], suggestions: Vec<String>) -> anyhow::Result<()> {
+    let starting = TaskTracker::new();
+    let running = try_join_all(members.iter_mut().map(|member| member.run(starting.token())));
+    starting.close();
+    let announce = async {
+        starting.wait().await;
+        say(suggestions.join("\n"));
+        std::future::pending::<anyhow::Result<()>>().await
+    };
+    // A member that fails has stopped starting too, and its error must come first.
+    tokio::select! {
+        biased;
+        Err(error) = running => Err(error),
+        never = announce => never,
     }
-    try_join_all(members.iter_mut().map(Member::report_exit)).await?;
-    std::future::pending().await
+}
+
+/// What to say once all is ready. The last line begins with `Ready`.
+fn suggestions(file: &MeshFile, members: &[Member]) -> Vec<String> {
+    let (gateways, sidecars): (Vec<_>, Vec<_>) =
+        members.iter().partition(|member| member.sidecar.settings.gateway.is_some());
+    let agent = sidecars.iter().find(|member| member.port().is_some());
+    let route = agent.map_or("ID".to_owned(), |agent| agent.sidecar.outbound.name.route());
+    let mut lines = Vec::new();
+    for member in gateways {
+        let Some((own, issuer)) =
+            member.sidecar.settings.gateway.as_ref().zip(file.issuer.as_ref())
+        else {
+            continue;
+        };
+        let roots = (own.tls.cert == issuer.certificate())
+            .then(|| format!(" --cacert '{}'", own.tls.cert.display()));
+        let tokens = match own.jwt.jwks_file == Some(issuer.key_set()) {
+            true => issuer.tokens().map(|file| format!("$(cat '{}')", file.display())).collect(),
+            false => vec!["$TOKEN".to_owned()],
+        };
+        let (roots, url) = (roots.unwrap_or_default(), member.url());
+        lines.extend(tokens.iter().map(|token| {
+            format!(
+                "Gateway: curl{roots} -H \"Authorization: Bearer {token}\" {url}/agents/{route}/"
+            )
+        }));
+    }
+    let is_builtin = members.iter().any(|member| member.entry.builtin.is_some());
+    let path = if is_builtin { builtin::FIRST_CALL } else { "/v1/agents" };
+    let caller = sidecars.iter().find(|member| member.port().is_none()).or(sidecars.first());
+    let first_call = caller.map(|caller| format!(" Try: curl {}{path}", caller.url()));
+    lines.push(format!("Ready.{}", first_call.unwrap_or_default()));
+    lines
 }
 
 fn list(members: &[Member]) {
@@ -59,11 +101,6 @@ fn list(members: &[Member]) {
     let rows: Vec<_> = std::iter::once(heading).chain(members.iter().map(row)).collect();
     let width = rows.iter().map(|[name, ..]| name.len()).max().unwrap_or_default();
     for [name, port, url, status] in rows {
-        say(format_args!("{name:width$}  {port:5}  {url:22}  {status}"));
+        say(format_args!("{name:width$}  {port:5}  {url:23}  {status}"));
     }
-}
-
-/// Unlike `println!`, survives a closed terminal, after which the commands must still be stopped.
-fn say(line: impl Display) {
-    writeln!(std::io::stdout(), "{line}").ok();
 }

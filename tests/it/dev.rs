@@ -2,7 +2,7 @@
 
 use std::{net::TcpStream, process::Command};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -145,5 +145,166 @@ async fn every_fault_in_the_file_is_given_with_its_line() {
         let place = format!("mesh.yaml:{line}:");
         let is_given = error.lines().any(|text| text.contains(&place) && text.contains(remedy));
         assert!(is_given, "line {line}: {error}");
+    }
+}
+
+#[tokio::test]
+async fn any_setting_is_given_to_one_agent_or_to_all() {
+    let (folder, agent, collector) =
+        (TempDir::new().unwrap(), Agent::echo().await, Agent::echo().await);
+    let [you, careful] = [free_port(), free_port()];
+    write_file(folder.path().join("search.yaml"), "capabilities: [{name: search}]");
+    let provider = |id| json!({"id": id, "port": agent.port, "profile": "search.yaml"});
+    let file = json!({
+        "settings": {
+            "log": {"audit": true},
+            "tracing": {"endpoint": format!("http://127.0.0.1:{}", collector.port)},
+            "routing": {"equals": {"search": ["default/a", "default/b"]}},
+        },
+        "agents": [
+            {"id": "you", "local": you},
+            {"id": "careful", "local": careful, "settings": {
+                "limits": {"headers": "4KiB"},
+                "routing": {"equals": {"search": ["default/b"]}},
+            }},
+            provider("a"),
+            provider("b"),
+        ],
+    });
+    let dev = Dev::start(dev_command(&folder, file), "Ready").await;
+    let search = |port| client().post(format!("http://127.0.0.1:{port}/capabilities/search"));
+
+    let answered_by = async |port| {
+        search(port).answer().await.ok().header("agent-reach-instance").unwrap().to_owned()
+    };
+    eventually("a answers too", async || answered_by(you).await == "a-0").await;
+    for _ in 0..10 {
+        assert_eq!(answered_by(careful).await, "b-0");
+    }
+    let large = |port| search(port).header("filler", "x".repeat(6000)).answer();
+    assert_eq!(large(careful).await.header("agent-reach-error"), Some("too_large"));
+    large(you).await.ok();
+    dev.0.wait_for_log(r#""caller":"default/careful""#).await;
+    eventually("spans arrive", async || collector.count() > 0).await;
+    assert_eq!(collector.last_call().uri, "/v1/traces");
+}
+
+#[tokio::test]
+async fn a_gateway_needs_no_certificate_or_identity_provider() {
+    let (folder, agent) = (TempDir::new().unwrap(), Agent::echo().await);
+    let file = json!({
+        "settings": {"policy": {"gateways": ["default/gateway"]}},
+        "tokens": {"alice": {"tier": "gold"}},
+        "agents": [
+            {"id": "gateway", "settings": {"gateway": {}}},
+            {"id": "worker", "port": agent.port},
+        ],
+    });
+    let dev = Dev::start(dev_command(&folder, file), "Ready").await;
+    let output = dev.0.stdout();
+    let curl = output.split_once("Gateway: ").unwrap().1.lines().next().unwrap();
+    run(command("sh", &["-c", &format!("{curl} --fail")])).await.ok();
+    let call = agent.last_call();
+    let claims: Value = serde_json::from_str(call.header("agent-reach-claims").unwrap()).unwrap();
+    assert_eq!(json!([claims["sub"], claims["tier"]]), json!(["alice", "gold"]));
+
+    let [_, roots, _, token, _] = curl.split('\'').collect::<Vec<_>>()[..] else {
+        panic!("{curl}")
+    };
+    let login = format!("Authorization: Bearer {}", std::fs::read_to_string(token).unwrap());
+    let url = curl.rsplit(' ').next().unwrap();
+    assert!(reach(&["call", "-H", &login, url]).await.one_line(3).contains("certificate"));
+    reach(&["call", "-H", &login, "--roots", roots, url]).await.ok();
+    let insecure = reach(&["call", "-H", &login, "--insecure", url]).await;
+    assert!(insecure.stderr.starts_with("warning: with --insecure"), "{insecure:?}");
+    insecure.ok();
+    assert!(reach(&["call", "-k", url]).await.failed().contains("token_invalid"));
+    assert_eq!(agent.calls().iter().filter(|call| call.uri == "/").count(), 3);
+
+    dev.0.signal(Signal::INT);
+    assert!(dev.0.exited().await.success());
+    assert!(!std::path::Path::new(token).parent().unwrap().exists());
+}
+
+#[tokio::test]
+async fn a_command_starts_again_as_its_restart_says() {
+    let (folder, local) = (TempDir::new().unwrap(), free_port());
+    // It fails at its first start. At its second it leaves its server behind, when told to end.
+    let script = format!(
+        "echo >>starts; n=$(wc -l <starts); [ $n -gt 1 ] || exit 3; {SERVE_FILES} & \
+         until [ -e end-$n ]; do sleep 0.05; done; exit 4"
+    );
+    let file = json!({"agents": [
+        {"id": "files", "command": script, "restart": "on-failure", "local": local},
+        {"id": "once", "command": "echo >>once", "restart": "on-failure"},
+        {"id": "often", "command": "echo >>often", "restart": "always"},
+    ]});
+    let dev = Dev::start(dev_command(&folder, file), "Ready").await;
+    let runs = |name| std::fs::read(folder.path().join(name)).unwrap().len();
+    assert_eq!(runs("starts"), 2);
+
+    write_file(folder.path().join("end-2"), "");
+    dev.0.wait_for_log("files-0 ended (exit status: 4), and starts again").await;
+    let url = format!("http://127.0.0.1:{local}/agents/files/starts");
+    let serves_again = async || client().get(&url).answer().await.body == "\n\n\n";
+    eventually("the third run serves", serves_again).await;
+    eventually("the other keeps running", async || runs("often") >= 3).await;
+    assert_eq!(runs("once"), 1);
+    assert!(!dev.0.stdout().contains("Address already in use"));
+}
+
+#[tokio::test]
+async fn the_consoles_port_is_the_flags_or_else_the_files() {
+    let (folder, in_file, in_flag) = (TempDir::new().unwrap(), free_port(), free_port());
+    let start = || dev_command(&folder, json!({"console": in_file, "agents": [{"id": "you"}]}));
+    let _first = Dev::start(start(), "Ready").await;
+    assert!(run(start()).await.failed().contains(&in_file.to_string()));
+    let mut second = start();
+    second.args(["--console", &in_flag.to_string()]);
+    let _second = Dev::start(second, "Ready").await;
+    for port in [in_file, in_flag] {
+        client().get(format!("http://127.0.0.1:{port}/api/mesh")).answer().await.ok();
+    }
+}
+
+#[tokio::test]
+async fn a_faulty_setting_is_blamed_on_the_line_that_gave_it() {
+    let file = "console: 0.0.0.0:80
+tokens: {../x: {}}
+settings:
+  limits: {open_calls: 0}
+  store: {redis: 'redis://127.0.0.1'}
+  tracing: {endpont: x}
+  policy: {allow: [default/*]}
+agents:
+  - id: a
+    restart: always
+    policy: {rego: absent.rego}
+    settings:
+      log: {level: debug}
+      drain: {grace: 5}
+  - id: b
+    command: ls
+    settings:
+      gateway:
+        jwt: {leeway: 1h}
+";
+    let error = run(dev_command(&TempDir::new().unwrap(), file)).await.failed();
+    let faults = [
+        "1: console: write a port or a loopback",
+        "2: tokens.../x: name it",
+        "4: settings.limits.open_calls: write a number",
+        "5: settings.store: reach dev keeps this in memory",
+        "6: settings.tracing.endpont: unknown key: did you mean endpoint?",
+        "10: agents[0].restart: there is no command",
+        "11: agents[0].policy.rego: cannot open",
+        "13: agents[0].settings.log.level: is one for all",
+        "14: agents[0].settings.drain.grace: invalid value",
+        "16: agents[1].command: a gateway serves no agent",
+        "19: agents[1].settings.gateway.jwt.leeway: write a duration",
+    ];
+    assert_eq!(error.lines().count(), faults.len() + 1, "{error}");
+    for fault in faults {
+        assert!(error.contains(&format!("mesh.yaml:{fault}")), "{fault} is not in {error}");
     }
 }
