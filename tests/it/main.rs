@@ -6,6 +6,7 @@
 mod support;
 
 mod a2a;
+mod architecture;
 mod async_calls;
 mod calling;
 mod capabilities;
