@@ -191,3 +191,91 @@ async fn an_a2a_task_serves_only_the_subject_that_began_it() {
     let next = rpc("alice", "SendMessage", message("2", &task["contextId"])).await.ok();
     assert!(next.text().contains("demo/gateway 2"), "{}", next.text());
 }
+
+/// Ways to ask a2a_express_agent.js for the task `id`, or for all: a path, and a body to post.
+fn ways_to_ask(id: &str, context: &str) -> Vec<(String, Option<String>)> {
+    let paths = ["tasks", "TASKS", "Tasks/", "%74asks", "TASKS;x", "tasks?contextId=<context>"]
+        .into_iter()
+        .chain([
+            "tasks/<id>",
+            "TASKS/<id>",
+            "tAsKs/<id>/",
+            "TASKS/<id>:SUBSCRIBE",
+            "tasks/<id>:Subscribe",
+        ])
+        .chain([
+            "TASKS/<id>?historyLength=9",
+            "TASKS/<id>/PUSHNOTIFICATIONCONFIGS",
+            "tasks%2F<id>",
+        ]);
+    // After the agent's own prefix comes that of 0.3, or in 1.0 a tenant.
+    let gets =
+        paths.flat_map(|path| ["/v1", "/V1", "/v1/v1"].map(|at| (format!("{at}/{path}"), None)));
+    let calls = [
+        r#""method":"GetTask","params":{"id":"<id>"}"#,
+        r#""method":"tasks/get","params":{"id":"<id>","historyLength":9}"#,
+        r#""method":"ListTasks","params":{}"#,
+        r#""Method":"ListTasks","params":{}"#,
+        r#""Method":"GetTask","Params":{"id":"<id>"}"#,
+        r#""method":"GetTask","Params":{"id":"<id>"}"#,
+        r#""method":"GetTask","params":{"ID":"<id>"}"#,
+        r#""method":"GetTask","params":{"\u0069d":"<id>"}"#,
+        r#""method":"GetTask","params":{"id":["<id>"]}"#,
+        r#""method":"GetExtendedAgentCard","method":"ListTasks","params":{}"#,
+        r#""method":"GetTask","params":{"id":"other"},"params":{"id":"<id>"}"#,
+        r#""method":"SubscribeToTask","params":{"id":"<id>"}"#,
+        r#""method":"CancelTask","params":{"id":"<id>"}"#,
+    ];
+    let calls = calls.into_iter().flat_map(|call| {
+        ["/rpc", "/RPC/"].map(|at| (at, format!(r#"{{"jsonrpc":"2.0","id":1,{call}}}"#)))
+    });
+    let message = |key| format!(r#"{{"message":{{"messageId":"m","role":"ROLE_USER",{key}}}}}"#);
+    let posts = calls.chain([
+        ("/v1/TASKS/<id>:CANCEL", "{}".to_owned()),
+        ("/v1/v1/TASKS/<id>:cancel", "{}".to_owned()),
+        ("/v1/MESSAGE:SEND", message(r#""taskId":"<id>""#)),
+        ("/v1/Message:Stream/", message(r#""task_id":"<id>""#)),
+        ("/v1/MESSAGE:SEND", message(r#""referenceTaskIds":["<id>"]"#)),
+        ("/v1/MESSAGE:SEND", message(r#""contextId":"<context>""#)),
+    ]);
+    let fill = |text: &str| text.replace("<id>", id).replace("<context>", context);
+    let posts = posts.map(|(path, body)| (path.to_owned(), Some(body)));
+    gets.chain(posts).map(|(path, body)| (fill(&path), body.as_deref().map(fill))).collect()
+}
+
+#[tokio::test]
+async fn no_spelling_shows_a_subject_anothers_task_at_an_express_server() {
+    let (world, agent) =
+        tokio::join!(World::start(), NodeAgent::start("tests/agents/a2a_express_agent.js", &[]));
+    let (gateway, _worker) = tokio::join!(world.gateway(), world.worker(agent.port).start());
+    let roots = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&roots, &world.public.root).unwrap();
+    let stock_client = async |subject: &str| {
+        let (url, secret) = (gateway.url("/agents/worker"), format!("{subject}'s secret"));
+        let mut client = node(&["tests/agents/a2a_express_client.js", &url, &secret]);
+        client.env("NODE_EXTRA_CA_CERTS", roots.path()).env("TOKEN", world.token(subject));
+        run(client).await.json(0)
+    };
+    let (tasks, _) = tokio::join!(stock_client("alice"), stock_client("bob"));
+    assert_eq!(tasks.as_array().unwrap().len(), 4, "two bindings of two versions");
+
+    let [id, context] = ["id", "contextId"].map(|key| tasks[0][key].as_str().unwrap());
+    for path in ["/v1/TASKS".to_owned(), format!("/v1/TASKS/{id}")] {
+        let direct = client().get(format!("http://127.0.0.1:{}{path}", agent.port));
+        let shown = direct.header("a2a-version", "1.0").answer().await.ok().text();
+        assert!(shown.contains("alice's secret"), "the server itself hides {path}");
+    }
+    let bob = world.token("bob");
+    for (path, body) in ways_to_ask(id, context) {
+        for version in ["1.0", "0.3"] {
+            let method = if body.is_some() { Method::POST } else { Method::GET };
+            let request = gateway.request(method, &format!("/agents/worker{path}"), &bob);
+            let request = request.header("a2a-version", version);
+            let request = request.header("content-type", "application/json");
+            let answer = request.body(body.clone().unwrap_or_default()).answer().await;
+            let code = answer.header("agent-reach-error");
+            let is_refused = matches!(code, Some("forbidden" | "not_found" | "bad_request"));
+            assert!(is_refused, "{version} {path} {body:?} gave {answer:?}");
+        }
+    }
+}
