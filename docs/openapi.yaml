@@ -168,14 +168,85 @@ paths:
         4XX: {$ref: "#/components/responses/Refused"}
         5XX: {$ref: "#/components/responses/Refused"}
 
+  /v1/calls/{agent}:
+    parameters: [$ref: "#/components/parameters/Agent"]
+    get:
+      operationId: listCalls
+      summary: Keyed calls with no known outcome, oldest first. The called agent sees every caller's.
+      parameters: [{name: state, in: query, schema: {enum: [unknown, running]}}]
+      responses:
+        "200":
+          description: Up to 1,000 calls.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [calls, truncated]
+                properties:
+                  truncated: {type: boolean}
+                  calls:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        id: {type: string, description: What settles or cancels it.}
+                        state: {enum: [unknown, running]}
+                        caller: {type: string}
+                        message_id: {type: string}
+                        capability: {type: [string, "null"]}
+                        instance: {type: string}
+                        trace_id: {type: [string, "null"]}
+                        started_at: {type: string, format: date-time}
+                        deadline: {type: string, format: date-time}
+        4XX: {$ref: "#/components/responses/Refused"}
+        5XX: {$ref: "#/components/responses/Refused"}
+
   /v1/calls/{agent}/{message}:
     parameters:
       - $ref: "#/components/parameters/Agent"
       - {name: message, in: path, required: true, schema: {type: string}, description: The message id.}
     get:
       operationId: getCall
-      summary: The state of a claimed or async call, or the agent's answer to it.
+      summary: The state of a keyed or async call, or the agent's answer to it.
       responses: *called
+    delete:
+      operationId: cancelCall
+      summary: Stop a running call, by the id that the list gives. It never runs again.
+      responses:
+        "200":
+          description: Done.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [id, state]
+                properties: {id: {type: string}, state: {enum: [cancelled]}}
+        4XX: {$ref: "#/components/responses/Refused"}
+        5XX: {$ref: "#/components/responses/Refused"}
+
+  /v1/calls/{agent}/{id}/settle:
+    parameters:
+      - $ref: "#/components/parameters/Agent"
+      - {name: id, in: path, required: true, schema: {type: string}, description: As the list gives it.}
+    post:
+      operationId: settleCall
+      summary: Record how a call with an unknown outcome ended. Only the called agent's own sidecar may.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {type: object, required: [ran], properties: {ran: {type: boolean}}}
+      responses:
+        "200":
+          description: Done.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [id, state]
+                properties: {id: {type: string}, state: {enum: [ran, not_run]}}
+        4XX: {$ref: "#/components/responses/Refused"}
+        5XX: {$ref: "#/components/responses/Refused"}
 
   /v1/doctor:
     get:
@@ -311,7 +382,8 @@ components:
       properties:
         code:
           type: string
-          enum: [bad_request, message_expired, signature_invalid, token_invalid, forbidden, agent_not_found,
+          enum: [bad_request, message_expired, idempotency_key_required, signature_invalid, token_invalid,
+            forbidden, agent_not_found,
             capability_not_found, not_found, intent_not_supported, already_executed, outcome_unknown,
             message_id_reused, plan_required, context_locked, ambiguous_capability, too_large,
             schema_violation, rate_limited, agent_failed, unavailable, store_unavailable, timeout]
@@ -345,7 +417,7 @@ components:
         capabilities: {type: array, items: {type: string}}
         last_resort: {type: boolean, description: Its record has gone from etcd without a drain.}
         fingerprints: {type: object, additionalProperties: {type: string}}
-        store_id: {type: string, description: Equal for replicas that share their claims.}
+        store_id: {type: string, description: Equal for replicas that share their idempotency records.}
     Turn:
       type: object
       required: [turn, message_id, context_id, instance, state, started_at, timeout_ms]

@@ -7,12 +7,12 @@ groups:
     rules:
       - record: agent_peer:reach_calls:rate5m
         expr: sum by (agent, peer) (rate(reach_calls_total{direction="outbound"}[5m]))
-      # Any 5xx, and the two 4xx errors that are no fault of the request.
+      # Any 5xx, and the 4xx errors that are no fault of the request.
       - record: agent_peer:reach_failed_calls:rate5m
         expr: |
           sum by (agent, peer) (
             rate(reach_calls_total{direction="outbound", class="5xx"}[5m])
-            or rate(reach_errors_total{direction="outbound", code=~"agent_not_found|signature_invalid"}[5m])
+            or rate(reach_errors_total{direction="outbound", code=~"agent_not_found|signature_invalid|outcome_unknown"}[5m])
           )
           or 0 * agent_peer:reach_calls:rate5m
       - record: agent_peer:reach_success:ratio_rate5m
@@ -50,6 +50,15 @@ groups:
         annotations:
           summary: "The {{ $labels.quantile }} quantile of calls to {{ $labels.peer }} is {{ $value | humanizeDuration }}"
           runbook: docs/monitoring.md#reachlatencyhigh
+
+      # Replicas that share a store each report the same calls.
+      - alert: ReachOutcomeUnknown
+        expr: max by (agent) (reach_unknown_outcomes) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} keyed calls to {{ $labels.agent }} may or may not have run"
+          runbook: docs/monitoring.md#reachoutcomeunknown
 
       # Counted by the caller, which also sees the called sidecar die.
       - record: agent:reach_session_interruptions:ratio_rate5m

@@ -43,7 +43,7 @@ spec:
             --tls-cert-file, /secret/tls.crt,
             --tls-key-file, /secret/tls.key,
             --tls-auth-clients, "no",
-            # A call runs at most once only if no claim is ever lost.
+            # A call runs at most once only if no record is ever lost.
             --dir, /data,
             --appendonly, "yes",
             --appendfsync, always,

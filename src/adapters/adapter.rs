@@ -5,6 +5,7 @@ use futures_util::future::BoxFuture;
 use http::{Extensions, HeaderMap, HeaderName, Method, Request, Response};
 
 use super::operation::{Classifier, Operation, References};
+use super::{canonical::Members, json::Object};
 use crate::{
     protocol::{AgentName, Capability, Problem},
     transport::{AgentClient, Body, Payload, SendError},
@@ -53,6 +54,31 @@ pub trait Adapter: Classifier {
     fn created(&self, _message: &[u8]) -> References {
         References::default()
     }
+
+    /// Where a body has its message id, which is no part of its meaning.
+    fn message_ids(&self) -> Members<'static> {
+        &[]
+    }
+
+    /// See [`super::operation::Key::format_1`].
+    fn format_1_digest(&self, _operation: &Operation, _body: &[u8]) -> Option<String> {
+        None
+    }
+
+    /// What a JSON-RPC response with this result, or this error code, says of a keyed call.
+    fn conclude(&self, _result: &Object<'_>, _error: Option<i64>) -> Conclusion {
+        Conclusion::Result
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Conclusion {
+    Result,
+    /// The result is that the tool failed, perhaps after it had acted.
+    ToolError,
+    NothingHappened,
+    /// The answer ended without one.
+    Missing,
 }
 
 /// The caller's side of a call whose answer is translated.

@@ -29,6 +29,14 @@ impl<'j> Object<'j> {
         self.0.iter().map(|(key, value)| (key.as_str(), &**value))
     }
 
+    /// Those that are as they were read.
+    pub fn into_members(self) -> impl Iterator<Item = (String, &'j RawValue)> {
+        self.0.into_iter().filter_map(|(key, value)| match value {
+            Cow::Borrowed(value) => Some((key, value)),
+            Cow::Owned(_) => None,
+        })
+    }
+
     /// Parsers differ on which of two equal keys counts, and on which keys are equal. So no key may
     /// be there twice, and the `deciding` ones may have no other spelling than those listed.
     pub fn check_keys(&self, deciding: &[&str]) -> Result<(), String> {

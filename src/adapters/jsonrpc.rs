@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::{HeaderValue, Response, header};
 use serde_json::{json, value::RawValue};
 
-use super::json::{self, Object};
+use super::json::Object;
 use crate::protocol::Problem;
 
 /// The start of the range that JSON-RPC leaves to servers.
@@ -32,11 +32,4 @@ pub fn id(message: &Object<'_>) -> Option<Box<RawValue>> {
                 .is_some_and(|id| id.is_string() || id.is_number())
     };
     message.raw("id").filter(is_sound).map(ToOwned::to_owned)
-}
-
-/// A kept answer, addressed to the resend that gets it.
-pub fn with_id(answer: &[u8], id: &RawValue) -> Option<Bytes> {
-    let mut answer = Object::parse(answer).ok().filter(|answer| answer.raw("jsonrpc").is_some())?;
-    answer.replace("id", id);
-    Some(json::into_bytes(json::raw(&answer)))
 }

@@ -3,6 +3,8 @@
 
 mod a2a;
 mod adapter;
+mod canonical;
+mod coding;
 mod discovery;
 mod events;
 pub mod grpc;
@@ -10,7 +12,9 @@ mod http;
 mod json;
 mod jsonrpc;
 mod mcp;
+mod meaning;
 mod operation;
+mod resend;
 pub mod session;
 #[cfg(test)]
 mod trial;
@@ -21,14 +25,15 @@ use std::sync::Arc;
 use ::http::{HeaderMap, HeaderName, Method, Response};
 
 pub use self::{
-    adapter::{Adapter, Caller, Refused},
+    adapter::{Adapter, Caller, Conclusion, Refused},
+    coding::accept_only_known,
     discovery::Discovered,
     events::Messages,
-    jsonrpc::with_id,
-    operation::{Endpoint, Framing, Operation, References, Request},
+    operation::{Cancel, Endpoint, Framing, Operation, References, Request},
+    resend::Form,
 };
 use crate::{
-    protocol::{Problem, Profile},
+    protocol::{KeySource, Problem, Profile},
     transport::{Body, SMALL, offload},
 };
 
@@ -55,6 +60,20 @@ pub async fn classify(
     (carrier, Box::pin(read_apart(request, profile, operation, read)).await)
 }
 
+/// Gives a keyed call's `operation` its key. `source` is the one that the profile declares.
+pub async fn identify(
+    adapter: &'static dyn Adapter,
+    request: Request<'_>,
+    profile: &Arc<Profile>,
+    operation: &mut Operation,
+    source: Option<KeySource>,
+) -> Result<(), Problem> {
+    let read = move |request: Request<'_>, operation: &mut Operation| {
+        meaning::identify(adapter, request, operation, source.as_ref())
+    };
+    read_apart(request, profile, operation, read).await
+}
+
 /// Calls `read`, off the data thread if the body is large.
 async fn read_apart(
     request: Request<'_>,
@@ -62,13 +81,15 @@ async fn read_apart(
     operation: &mut Operation,
     read: impl FnOnce(Request<'_>, &mut Operation) -> Result<(), Problem> + Send + 'static,
 ) -> Result<(), Problem> {
-    let Some(body) = request.body.filter(|body| body.len() > SMALL).cloned() else {
+    let Some(body) =
+        request.body.filter(|body| coding::weight(request.fields, body) > SMALL).cloned()
+    else {
         return read(request, operation);
     };
     let Request { method, target, path, fields, .. } = request;
     let head = (method.clone(), target.clone(), path.clone(), fields.clone(), profile.clone());
     let mut taken = std::mem::take(operation);
-    let (taken, result) = offload(body.len(), move || {
+    let (taken, result) = offload(usize::MAX, move || {
         let (method, target, path, fields, profile) = &head;
         let request = Request { method, target, path, fields, body: Some(&body), profile };
         let result = read(request, &mut taken);
@@ -104,5 +125,3 @@ pub fn word_refusal(
     let client = ADAPTERS.iter().find(|adapter| adapter.is_client(refused.fields));
     client.unwrap_or(&adapter).word_refusal(problem, refused)
 }
-
-pub use a2a::digest as legacy_digest;

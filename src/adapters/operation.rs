@@ -58,7 +58,10 @@ pub struct Operation {
     /// The id that the answer must bear, which is not.
     pub request_id: Option<Box<RawValue>>,
     /// Set if the call is keyed.
-    pub key: Option<String>,
+    pub key: Option<Box<Key>>,
+    /// The protocol gives this message no side effect to guard, whatever its HTTP method.
+    pub is_inert: bool,
+    pub cancels: Option<Cancel>,
     pub references: Option<Box<References>>,
     /// The server may send no headers until it has something to say.
     pub is_long_running: bool,
@@ -68,6 +71,25 @@ pub struct Operation {
     pub translates_request: bool,
     /// The adapter rewrites the answer for the caller.
     pub translates_answer: bool,
+}
+
+/// What tells a keyed call's resend from another call.
+#[derive(Debug)]
+pub struct Key {
+    /// A digest of what the request means.
+    pub fingerprint: String,
+    /// A digest of the arguments that the profile names as its key.
+    pub declared: Option<String>,
+    /// What format 1's fingerprint has for the body, where that is not its hash.
+    pub format_1: Option<String>,
+}
+
+/// What a client gives up on.
+#[derive(Debug)]
+pub enum Cancel {
+    /// The one with this id, in the same session.
+    Request(Box<RawValue>),
+    Session,
 }
 
 /// What a request leads to.
@@ -141,6 +163,11 @@ impl Operation {
     /// A read only if every reading is one.
     pub fn effect(&self, profile: &Profile) -> Effect {
         self.capabilities(profile).map(|capability| capability.effect).max().unwrap_or_default()
+    }
+
+    /// Whether a key that the profile declares applies to it.
+    pub fn has_side_effect(&self, method: &Method) -> bool {
+        self.tool.is_some() || !(self.is_inert || method.is_safe())
     }
 
     pub fn arguments_in(&self, body: &Bytes) -> Bytes {

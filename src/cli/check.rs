@@ -40,21 +40,23 @@ pub struct Args {
 struct Report {
     errors: Vec<String>,
     warnings: Vec<String>,
+    /// What is no fault, but could be safer.
+    advice: Vec<String>,
 }
 
 pub fn run(Args { file, kind, json }: Args) -> anyhow::Result<()> {
     let mut report = Report::default();
     let checked = report.file(&file, kind);
     let (summary, read) = report.collect_error(checked).unwrap_or_default();
-    let Report { errors, warnings } = report;
+    let Report { errors, warnings, advice } = report;
     if json {
-        let report =
-            json!({"ok": errors.is_empty(), "errors": errors, "warnings": warnings, "read": read});
+        let report = json!({"ok": errors.is_empty(), "errors": errors, "warnings": warnings, "advice": advice, "read": read});
         output::json(&report)?;
     } else {
         warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
         if errors.is_empty() {
             output::line(format!("ok: {summary}"))?;
+            advice.iter().try_for_each(|advice| output::line(format!("advice: {advice}")))?;
         }
     }
     if !errors.is_empty() {
@@ -154,6 +156,8 @@ impl Report {
         let (source, text) = (file.display().to_string(), config::read_text(file)?);
         let (profile, warnings) = config::parse_profile(&source, text, name, limits)?;
         self.warnings.extend(warnings);
+        let unkeyed = profile.unkeyed_writes();
+        self.advice.extend(unkeyed.map(|found| format!("{source}: {found}: set idempotency.key")));
         Ok(profile)
     }
 

@@ -3,6 +3,7 @@
 mod accept_loss;
 mod agents;
 mod call;
+mod calls;
 mod check;
 mod completions;
 mod configure;
@@ -53,6 +54,8 @@ enum Command {
     Discover(discover::Args),
     /// List the agents, and the health of their instances.
     Agents(agents::Args),
+    /// List, settle or cancel the keyed calls whose outcome is not known.
+    Calls(calls::Args),
     /// Show every turn of a session, with its timing.
     Replay(replay::Args),
     /// Check a sidecar and all that it depends on, and give the remedy for each fault.
@@ -96,6 +99,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Call(args) => call::run(*args),
         Command::Discover(args) => discover::run(args),
         Command::Agents(args) => agents::run(args),
+        Command::Calls(args) => calls::run(args),
         Command::Replay(args) => replay::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::DebugSign(args) => debug_sign::run(*args),

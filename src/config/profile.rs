@@ -8,7 +8,7 @@ use std::{
 use anyhow::ensure;
 
 use super::{Limits, document::Document, read_text, schema};
-use crate::protocol::{AgentName, Effect, Profile, Protocol, RoutePath, excerpt};
+use crate::protocol::{AgentName, Effect, Idempotency, Profile, Protocol, RoutePath, excerpt};
 
 /// Names travel in headers, URLs and audit lines.
 const LONGEST_NAME: usize = 128;
@@ -98,6 +98,7 @@ fn check(profile: &mut Profile, document: &mut Document) {
     if limit.burst.is_some() && limit.rps.is_none() {
         document.warn(&["rate_limit", "burst"], "has no effect: set rate_limit.rps too");
     }
+    check_idempotency(&profile.idempotency, &[], document);
     check_claims(&profile.auth.required_claims, &["auth", "required_claims"], document);
     for (index, capability) in profile.capabilities.iter_mut().flatten().enumerate() {
         for (key, schema) in [
@@ -110,6 +111,15 @@ fn check(profile: &mut Profile, document: &mut Document) {
         }
     }
     check_capabilities(profile, document);
+}
+
+fn check_idempotency(rules: &Idempotency, within: &[&str], document: &mut Document) {
+    for (key, time, least) in [("within", rules.within, 1), ("keep_answer", rules.keep_answer, 0)] {
+        if time.is_some_and(|time| time.as_secs() < least || time > Idempotency::LONGEST) {
+            let remedy = format!("write a time from {least}s to 30d");
+            document.error(&[within, &["idempotency", key]].concat(), remedy);
+        }
+    }
 }
 
 fn check_claims(claims: &[String], path: &[&str], document: &mut Document) {
@@ -152,6 +162,7 @@ fn check_capabilities(profile: &Profile, document: &mut Document) {
                 Err(fault) => document.error(&at(key), fault),
             }
         }
+        check_idempotency(&capability.idempotency, &["capabilities", &index], document);
         check_claims(&capability.required_claims, &at("required_claims"), document);
         if capability.effect == Effect::Read
             && capability.intents.iter().any(|intent| intent.has_side_effect())

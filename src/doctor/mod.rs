@@ -5,18 +5,14 @@
 mod exposure;
 mod finding;
 mod own;
+mod patience;
 mod peers;
 mod store;
 
-use std::time::Duration;
-
-use anyhow::anyhow;
 pub use finding::{Finding, Report, Status};
+use patience::{PATIENCE, within};
 
 use crate::{config::Settings, identity::Identity, registry::Registry, store::Store};
-
-/// How long any one server gets to answer.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The parts of a sidecar, or why each could not be had.
 pub struct Patient<'p> {
@@ -37,7 +33,8 @@ pub async fn examine(patient: Patient<'_>, sidecar: Finding) -> anyhow::Result<R
     );
     let (certificates, exposure) =
         (own::certificates(settings, identity), exposure::check(settings));
-    let checks = vec![sidecar, agent, etcd, store, certificates, clock, keys, peers, exposure];
+    let mut checks = vec![sidecar, agent, etcd, store, certificates, clock, keys, peers, exposure];
+    checks.extend(records.and_then(|records| store::unkeyed(settings, records)));
     Ok(Report {
         agent: settings.agent.name()?,
         instance: settings.agent.instance.clone(),
@@ -55,14 +52,4 @@ pub async fn examine_settings(settings: &Settings, sidecar: Finding) -> anyhow::
     let store = Store::start(&settings.store, &settings.agent.name()?, login);
     let (registry, store) = (registry.as_ref(), store.as_ref());
     examine(Patient { settings, identity, registry, store }, sidecar).await
-}
-
-async fn within<T, E: Into<anyhow::Error>>(
-    who: &str,
-    work: impl Future<Output = Result<T, E>>,
-) -> anyhow::Result<T> {
-    match tokio::time::timeout(PATIENCE, work).await {
-        Ok(result) => result.map_err(Into::into),
-        Err(_) => Err(anyhow!("{who} gave no answer within {} s", PATIENCE.as_secs())),
-    }
 }

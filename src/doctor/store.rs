@@ -83,11 +83,22 @@ async fn standing(
     }
 }
 
+/// The write capabilities in this instance's own record that have no key, if there are any.
+pub fn unkeyed(settings: &Settings, records: &[Record]) -> Option<Finding> {
+    let agent = &settings.agent;
+    let own =
+        records.iter().find(|own| own.agent_id == agent.id && own.instance_id == agent.instance)?;
+    let remedy = "set idempotency.key in the profile, or effect: read where that is true";
+    Some(Finding::warn("idempotency", own.profile.as_ref()?.unkeyed_writes()?, remedy))
+}
+
 /// The agent's other replicas that have another store.
 fn apart(settings: &Settings, store: &Store, records: &[Record]) -> Vec<String> {
     let (agent, id) = (&settings.agent, store.id());
     (records.iter())
         .filter(|other| other.agent_id == agent.id && other.namespace == agent.namespace)
+        // One that ignores message ids does not name its store.
+        .filter(|other| !other.profile.as_ref().is_some_and(|own| own.ignores_message_ids()))
         .filter(|other| {
             other.instance_id != agent.instance && (id.is_none() || other.store_id != id)
         })

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use super::{Inbound, InboundCall};
 use crate::{
     protocol::{AgentName, Code, Problem, headers, vouched},
+    store::Details,
     telemetry::{Direction, Suspicion, logs},
     transport::Body,
 };
@@ -85,6 +86,41 @@ struct CallFields<'l> {
     #[serde(skip_serializing_if = "Option::is_none")]
     suspicious: Option<Cow<'l, str>>,
     duration_ms: f64,
+}
+
+/// Something that was done to a keyed call.
+#[derive(Serialize)]
+struct Action<'l> {
+    caller: Cow<'l, str>,
+    capability: Option<&'l str>,
+    message_id: &'l str,
+    trace_id: Option<&'l str>,
+    /// As `reach calls list` shows it to the called agent.
+    call_id: &'l str,
+    #[serde(flatten)]
+    more: serde_json::Value,
+}
+
+impl Inbound {
+    /// Resolves once the line has left the process, so that no death of it can hide what follows.
+    pub(super) async fn audit(
+        &self,
+        event: &'static str,
+        name: &str,
+        call: &Details,
+        more: serde_json::Value,
+    ) {
+        let (capability, trace_id) = (call.capability.as_deref(), call.trace_id.as_deref());
+        let (caller, message_id) = (text(call.scope.as_bytes()), &call.message_id);
+        write(
+            self,
+            event,
+            Action { caller, capability, message_id, trace_id, call_id: name, more },
+        );
+        if self.settings.log.audit {
+            logs::audit_written().await;
+        }
+    }
 }
 
 impl<'i> Trail<'i> {
@@ -225,7 +261,7 @@ fn write(inbound: &Inbound, event: &'static str, rest: impl Serialize) {
     }
 }
 
-fn text(bytes: &[u8]) -> Cow<'_, str> {
+pub fn text(bytes: &[u8]) -> Cow<'_, str> {
     String::from_utf8_lossy(&bytes[..bytes.len().min(LONGEST_VALUE)])
 }
 

@@ -3,7 +3,7 @@
 use super::{Inbound, InboundCall};
 use crate::{
     policy::{Attempt, Caller},
-    protocol::{Problem, headers, vouched::Vouched},
+    protocol::{Problem, headers, stateful::is_lookup, vouched::Vouched},
 };
 
 impl Inbound {
@@ -11,7 +11,10 @@ impl Inbound {
     /// nothing of the agent's paths.
     pub(super) fn allow(&self, call: &mut InboundCall) -> Result<(), Problem> {
         let access = self.access.get();
-        access.admit(&call.caller)?;
+        // An agent's own side may always look at its calls.
+        if !(call.caller == self.name && is_lookup(&call.path)) {
+            access.admit(&call.caller)?;
+        }
         let vouched = call.headers.get(headers::CLAIMS);
         access.check_vouching(&call.caller, vouched.is_some())?;
         call.claims = vouched.map(Vouched::read).transpose()?;

@@ -9,7 +9,9 @@ use super::ActiveProfile;
 use crate::{
     adapters::{Adapter, Operation, Request},
     policy::Contract,
-    protocol::{AgentName, Capability, ContextId, Intent, MessageId, RoutePath, vouched},
+    protocol::{
+        AgentName, Capability, ContextId, Idempotency, Intent, MessageId, RoutePath, vouched,
+    },
     transport::{OpenCall, Payload},
 };
 
@@ -26,6 +28,8 @@ pub struct InboundCall {
     pub payload: Payload,
     pub intent: Option<Intent>,
     pub context: ContextId,
+    /// An exclusive call may be running in its context.
+    pub may_be_locked: bool,
     pub message: MessageId,
     pub timeout: Duration,
     pub deadline: Instant,
@@ -50,6 +54,10 @@ impl InboundCall {
 
     pub fn capability(&self) -> Option<&Capability> {
         self.operation.capability(&self.active.profile)
+    }
+
+    pub fn idempotency(&self) -> Idempotency {
+        self.active.profile.idempotency_of(self.capability())
     }
 
     /// Every capability that the agent might take the call for.

@@ -1,8 +1,9 @@
-//! Keeps a copy of an answer while it passes, for as long as it is small enough to store.
+//! Keeps a copy of an answer while it passes, for as long as it is small enough to store. Until
+//! then the agent is read at its own pace, however slowly the caller reads.
 
 use bytes::Bytes;
 use bytesize::ByteSize;
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use http::{HeaderMap, header, response};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
@@ -16,9 +17,7 @@ use crate::{
 };
 
 /// A content type that holds one of these is a stream.
-const STREAMS: [&str; 6] = ["event-stream", "ndjson", "jsonl", "json-seq", "grpc", "mixed-replace"];
-
-pub type Frames = Vec<Frame<Bytes>>;
+const STREAMS: [&str; 5] = ["ndjson", "jsonl", "json-seq", "grpc", "mixed-replace"];
 
 /// A frame, or the end of the body.
 pub type Next = Result<Option<Frame<Bytes>>, BoxError>;
@@ -30,15 +29,14 @@ pub enum Shape {
     Document,
     /// A stream, a tunnel, or too large: it is never kept.
     Stream,
-    /// It may be either.
+    /// It may be either, as server-sent events may.
     Unstated,
 }
 
 impl Shape {
     pub fn of(fields: &HeaderMap) -> Self {
         let kind = headers::media_type(fields);
-        let length = headers::text(fields, &header::CONTENT_LENGTH);
-        match length.and_then(|length| length.parse::<usize>().ok()) {
+        match length(fields) {
             _ if fields.contains_key(headers::UPGRADE) => Self::Stream,
             _ if STREAMS.iter().any(|stream| kind.contains(stream)) => Self::Stream,
             Some(length) if length > Answer::LIMIT => Self::Stream,
@@ -49,79 +47,127 @@ impl Shape {
     }
 }
 
+fn length(fields: &HeaderMap) -> Option<usize> {
+    headers::text(fields, &header::CONTENT_LENGTH)?.parse().ok()
+}
+
 /// However low the limits are, it has room for one answer of the largest size that is kept.
 pub fn budget(limits: &Limits) -> Buffers {
     Buffers::new(&Limits { buffered_body: ByteSize::b(Answer::LIMIT as u64), ..*limits })
 }
 
 pub struct Capture {
-    data: Option<Vec<u8>>,
-    /// It outlasts a copy that outgrew it, since what was read ahead is still in memory.
-    pub share: Option<Share>,
-    trailers: HeaderMap,
+    /// All so far while it is kept, and then only what the caller has yet to be sent.
+    data: Vec<u8>,
+    sent: usize,
+    /// The bytes still to come, if the head says and no trailers can follow them.
+    left: Option<usize>,
+    share: Option<Share>,
+    pub trailers: HeaderMap,
+    pub is_kept: bool,
     /// The last frame has been read.
     pub ended: bool,
 }
 
 impl Capture {
     /// With a `share`, the copy is given up when that cannot grow.
-    pub fn of(body: &Body, share: Option<Share>) -> Self {
-        let ended = body.is_end_stream();
-        Self { data: Some(Vec::new()), share, trailers: HeaderMap::new(), ended }
+    pub fn of(fields: &HeaderMap, body: &Body, share: Option<Share>) -> Self {
+        let (is_kept, ended) = (Shape::of(fields) != Shape::Stream, body.is_end_stream());
+        let (left, trailers) = (length(fields).filter(|_| is_kept), HeaderMap::new());
+        Self { data: Vec::new(), sent: 0, left, share, trailers, is_kept, ended }
     }
 
-    pub fn is_kept(&self) -> bool {
-        self.data.is_some()
-    }
-
-    pub fn discard(&mut self) {
-        (self.data, self.share) = (None, None);
-    }
-
-    /// Safe to cancel.
-    pub async fn next(&mut self, body: &mut Body) -> Next {
+    /// Reads one frame. Safe to cancel.
+    pub async fn read(&mut self, body: &mut Body) -> Result<(), BoxError> {
         let frame = body.frame().await.transpose()?;
-        self.ended = frame.as_ref().is_none_or(Frame::is_trailers) || body.is_end_stream();
-        if let Some(trailers) = frame.as_ref().and_then(Frame::trailers_ref) {
-            self.trailers = trailers.clone();
-        }
-        if let Some(more) = frame.as_ref().and_then(Frame::data_ref) {
-            self.data.take_if(|data| {
-                let size = data.len() + more.len();
-                size > Answer::LIMIT || self.share.as_mut().is_some_and(|share| !share.cover(size))
-            });
-            self.data.iter_mut().for_each(|data| data.extend_from_slice(more));
-        }
-        Ok(frame)
+        let more = frame.as_ref().and_then(Frame::data_ref);
+        self.left = self.left.map(|left| left.saturating_sub(more.map_or(0, Bytes::len)));
+        self.ended = more.is_none() || self.left == Some(0) || body.is_end_stream();
+        self.data.extend_from_slice(more.map_or(&[], |more| more));
+        let size = self.data.len();
+        self.is_kept = self.is_kept
+            && size <= Answer::LIMIT
+            && self.share.as_mut().is_none_or(|share| share.cover(size));
+        self.trailers = frame.and_then(|frame| frame.into_trailers().ok()).unwrap_or_default();
+        Ok(())
     }
 
     /// Reads until the body ends or proves too large. Safe to cancel.
-    pub async fn read_ahead(&mut self, body: &mut Body, read: &mut Frames) -> Result<(), BoxError> {
-        while !self.ended && self.is_kept() {
-            read.extend(self.next(body).await?);
+    pub async fn fill(&mut self, body: &mut Body) -> Result<(), BoxError> {
+        while !self.ended && self.is_kept {
+            self.read(body).await?;
         }
         Ok(())
     }
 
-    /// `None` unless the whole answer is here.
-    pub fn into_answer(self, head: &response::Parts) -> Option<Answer> {
-        let data = self.data.filter(|_| self.ended)?;
-        let body = match self.share {
+    pub fn has_unsent(&self) -> bool {
+        self.sent < self.data.len()
+    }
+
+    /// What the caller has yet to be sent, or a piece of it while the whole is still kept.
+    pub fn take_unsent(&mut self) -> Bytes {
+        const PIECE: usize = 64 << 10;
+        if self.is_kept {
+            let piece = &self.data[self.sent..self.data.len().min(self.sent + PIECE)];
+            self.sent += piece.len();
+            return Bytes::copy_from_slice(piece);
+        }
+        self.take_data().slice(std::mem::take(&mut self.sent)..)
+    }
+
+    /// The answer, if the whole of it is here, and what the caller has yet to be sent of its body.
+    pub fn finish(&mut self, head: &response::Parts) -> (Option<Answer>, Bytes) {
+        let (body, status, trailers) = (self.take_data(), head.status, self.trailers.clone());
+        let unsent = body.slice(std::mem::take(&mut self.sent)..);
+        let answer = || Answer { status, headers: head.headers.clone(), body, trailers };
+        ((self.is_kept && self.ended).then(answer), unsent)
+    }
+
+    /// Its room stays taken for as long as the bytes live.
+    fn take_data(&mut self) -> Bytes {
+        let data = std::mem::take(&mut self.data);
+        match self.share.take() {
             Some(share) => share.bind(data),
             None => data.into(),
-        };
-        let (status, headers) = (head.status, head.headers.clone());
-        Some(Answer { status, headers, body, trailers: self.trailers })
+        }
     }
 }
 
-/// A body of `first` and then whatever is sent. It ends only when it is told to, so that a sender
-/// which goes away cannot pass half an answer off as a whole one.
-pub fn relay(first: Frames) -> (mpsc::Sender<Next>, Body) {
+/// A body of whatever is sent. It ends only when it is told to, so that a sender which goes away
+/// cannot pass half an answer off as a whole one.
+pub fn relay() -> (mpsc::Sender<Next>, Body) {
     let (sender, mut receiver) = mpsc::channel::<Next>(1);
-    let rest = stream::poll_fn(move |cx| {
+    let frames = stream::poll_fn(move |cx| {
         let cut = || Err("the answer was cut short".into());
         receiver.poll_recv(cx).map(|next| next.unwrap_or_else(cut).transpose())
     });
-    (sender, Body::wrap(StreamBody::new(stream::iter(first).map(Ok).chain(rest))))
+    (sender, Body::wrap(StreamBody::new(frames)))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_caller_gets_every_byte_at_any_pace(chunks in prop::collection::vec((0..400usize, any::<bool>()), 0..6)) {
+            let data = |(n, (kib, _)): (usize, &(usize, bool))| Bytes::from(vec![n as u8; kib << 10]);
+            let frames: Vec<_> = chunks.iter().enumerate().map(data).collect();
+            let whole = frames.concat();
+            let mut body = Body::wrap(StreamBody::new(stream::iter(frames.into_iter().map(|data| Ok::<_, BoxError>(Frame::data(data))))));
+            let (mut capture, mut got) = (Capture::of(&HeaderMap::new(), &body, None), Vec::new());
+            for sends in chunks.iter().map(|chunk| chunk.1).chain([false]) {
+                futures_util::FutureExt::now_or_never(capture.read(&mut body)).unwrap().unwrap();
+                got.extend_from_slice(&if sends { capture.take_unsent() } else { Bytes::new() });
+            }
+            let (answer, rest) = capture.finish(&http::Response::new(()).into_parts().0);
+            got.extend_from_slice(&rest);
+            prop_assert!(got == whole);
+            prop_assert!(answer.map(|answer| answer.body == whole) == (whole.len() <= Answer::LIMIT).then_some(true));
+        }
+    }
 }

@@ -1,76 +1,64 @@
 //! Asks the store whether a call may run, and answers a duplicate from what the first one left.
 //!
-//! Such a call has a task of its own. Its caller may leave at any moment, but a claim that has been
-//! made must be settled.
+//! Such a call has a task of its own. Its caller may leave at any moment, but a record that has been
+//! written must be settled.
 
-use std::{
-    sync::{Arc, Once},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use http::Response;
+use serde_json::json;
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep_until},
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Inbound, InboundCall, lookup, run::Run};
+use super::{
+    Inbound, InboundCall, audit, lookup,
+    run::{Reply, Run},
+};
 use crate::{
-    adapters,
+    adapters::Form,
     protocol::{Code, Delivered, Intent, Problem, SessionId, excerpt, headers, stateful, timeout},
-    store::{self, Admission, CallState, Callback, Entry, Reservation, Turn},
-    transport::{Body, offload},
+    store::{Admission, CallState, Callback, Entry, Outcome, Reservation, Turn},
+    transport::Body,
 };
 
 /// The first and the longest pause between a waiting duplicate's looks at the store.
 const LOOKS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(250));
 
-/// How long an async duplicate waits before it is told to poll. A claim whose call was not
+/// How long an async duplicate waits before it is told to poll. A record whose call was not
 /// delivered is usually freed by then, and the duplicate runs in its place.
 const ASYNC_PATIENCE: Duration = Duration::from_millis(300);
 
-pub type Reply = oneshot::Sender<Result<Response<Body>, Problem>>;
-
-/// The calls that have tasks of their own.
-pub struct Owned {
-    pub tasks: TaskTracker,
-    /// The process is about to end, so what still runs will never be answered.
-    pub interrupt: CancellationToken,
-    warned_of_memory: Once,
-}
-
-impl Default for Owned {
-    fn default() -> Self {
-        let tasks = TaskTracker::new();
-        // A closed tracker still takes tasks; closing only lets `wait` return when none is left.
-        tasks.close();
-        Self { tasks, interrupt: CancellationToken::new(), warned_of_memory: Once::new() }
-    }
+/// What the store is asked for one call.
+struct Entries {
+    /// For its message id, where another key decides.
+    preliminary: Option<Entry>,
+    main: Entry,
+    /// Whether it may go on without that id's record, should another call have it.
+    can_spare_id: bool,
 }
 
 enum Verdict {
     Run(Box<Reservation>),
-    Answer(Response<Body>),
+    Duplicate(CallState),
+}
+
+/// The caller, while its call waits for a verdict.
+struct Waiting {
+    reply: Reply,
+    is_async: bool,
+    /// The call's own message id is recorded, so its caller can be told to poll that.
+    can_poll: bool,
 }
 
 impl Inbound {
-    pub(super) async fn identify(&self, call: &mut InboundCall) -> Result<(), Problem> {
-        if stateful::records_id(call.intent, &call.message, &call.headers) {
-            let body =
-                call.payload.bytes().filter(|_| call.operation.message_id.is_some()).cloned();
-            let size = body.as_ref().map_or(0, Bytes::len);
-            let digest = Box::pin(offload(size, move || adapters::legacy_digest(&body?))).await;
-            call.operation.key = Some(fingerprint(call, digest));
-        }
-        Ok(())
-    }
-
     pub(super) fn needs_store(&self, call: &InboundCall) -> bool {
         call.operation.key.is_some()
             || call.headers.contains_key(headers::SESSION_ID)
-            || (call.capability().is_some() && call.active.locks_contexts)
+            || call
+                .capability()
+                .is_some_and(|capability| capability.exclusive || call.may_be_locked)
             || self.is_awaited_plan(call)
     }
 
@@ -78,95 +66,135 @@ impl Inbound {
         self: &Arc<Self>,
         mut call: InboundCall,
     ) -> Result<Response<Body>, Problem> {
-        let entry = self.entry(&call)?;
+        let entries = self.entries(&call)?;
         // A streamed body cannot outlive its request, and a preference may be declined.
         let is_async =
             stateful::take_async_preference(&mut call.headers) && call.payload.bytes().is_some();
         let (reply, replied) = oneshot::channel();
-        self.owned.tasks.spawn(self.clone().own(call, entry, is_async, reply));
+        let waiting = Waiting { reply: Reply::to(reply), is_async, can_poll: false };
+        self.owned.tasks.spawn(self.clone().own(call, entries, waiting));
         replied.await.unwrap_or_else(|_| Err(self.stopping()))
     }
 
-    /// Waits until every outcome is in the store.
-    pub async fn recorded(&self) {
-        self.owned.tasks.wait().await;
-        self.store.flushed().await;
-    }
-
-    /// Cancels the calls that still run, so that their duplicates need not wait for the deadline.
-    pub fn interrupt(&self) {
-        self.owned.interrupt.cancel();
-    }
-
-    pub(super) fn stopping(&self) -> Problem {
-        let detail = format!(
-            "an instance of {} stopped while the call ran: check before you repeat it, and raise its drain.timeout",
-            self.name
-        );
-        Problem::new(Code::AgentFailed, detail)
-    }
-
-    async fn own(
-        self: Arc<Self>,
-        call: InboundCall,
-        mut entry: Entry,
-        is_async: bool,
-        mut reply: Reply,
-    ) {
+    async fn own(self: Arc<Self>, call: InboundCall, mut entries: Entries, mut waiting: Waiting) {
+        let _shield = self.owned.shield(&call);
         if self.is_awaited_plan(&call) {
             // Before delivery, since the agent may execute while it serves the plan.
             self.store.record_plan(call.context).await;
         }
-        let verdict = self.decide(&call, &mut entry, is_async, &mut reply).await;
-        if entry.fingerprint.is_some() {
-            self.count_claim(&verdict);
+        let verdict = self.decide_both(&call, &mut entries, &mut waiting).await;
+        let (Entries { main, .. }, Waiting { mut reply, is_async, .. }) = (entries, waiting);
+        if main.key.is_some() {
+            self.count_verdict(&verdict);
         }
         match verdict {
             Ok(Verdict::Run(reservation)) => {
-                Run::new(self, &call, &entry, *reservation, reply).serve(call, is_async).await;
+                if let Some((key, details)) =
+                    main.key.as_ref().and_then(|key| Some((key, key.details.as_ref()?)))
+                {
+                    let path = audit::text(call.target.path().as_bytes());
+                    let more = json!({"method": call.method.as_str(), "path": path, "context_id": call.context.to_string()});
+                    self.audit("delivery", &key.name, details, more).await;
+                }
+                Run::new(&self, &call, &main, *reservation, reply).serve(call, is_async).await;
             }
-            Ok(Verdict::Answer(answer)) => {
-                drop(reply.send(Ok(answer.map(|body| body.holding(call.open)))));
+            Ok(Verdict::Duplicate(state)) => {
+                let answer = self.repeat(&call, state, is_async).await;
+                reply.send(answer.map(|answer| answer.map(|body| body.holding(call.open))));
             }
-            Err(problem) => drop(reply.send(Err(problem))),
+            Err(problem) => reply.send(Err(problem)),
         }
+    }
+
+    /// A duplicate by its declared key still ends its own message id's record, with the first
+    /// call's answer, so polling and callbacks need not know of declared keys.
+    async fn decide_both(
+        &self,
+        call: &InboundCall,
+        Entries { preliminary, main, can_spare_id }: &mut Entries,
+        waiting: &mut Waiting,
+    ) -> Result<Verdict, Problem> {
+        let Some(preliminary) = preliminary else { return self.decide(call, main, waiting).await };
+        let by_id = match self.decide(call, preliminary, waiting).await {
+            Ok(Verdict::Run(reservation)) => *reservation,
+            Err(problem) if problem.code == Code::MessageIdReused && *can_spare_id => {
+                main.key
+                    .iter_mut()
+                    .flat_map(|key| &mut key.details)
+                    .for_each(|own| own.id_record = None);
+                return self.decide(call, main, waiting).await;
+            }
+            verdict => return verdict,
+        };
+        waiting.can_poll = true;
+        let keep_alive = by_id.keep_alive();
+        let mut verdict = tokio::select! {
+            verdict = self.decide(call, main, waiting) => verdict,
+            // Nobody cancels a preliminary record, and an admission must not be dropped.
+            never = async { keep_alive.await; std::future::pending().await } => never,
+        };
+        let left = waiting.is_async && (verdict.is_ok() || waiting.reply.is_sent());
+        let problem = match &mut verdict {
+            Ok(Verdict::Run(reservation)) => {
+                reservation.absorb(by_id);
+                return verdict;
+            }
+            Ok(Verdict::Duplicate(state)) => state.clone().into_answer(),
+            Err(problem) => Err(problem.clone()),
+        };
+        let outcome = match problem {
+            Ok(answer) if answer.status.is_redirection() => {
+                Outcome::Declined { status: answer.status.as_u16(), answer: Some(answer) }
+            }
+            Ok(answer) => {
+                Outcome::Answered { status: answer.status.as_u16(), answer: Some(answer) }
+            }
+            Err(problem) => Outcome::NotDelivered(left.then(|| problem.into())),
+        };
+        by_id.finish(&outcome, None).await;
+        verdict
     }
 
     async fn decide(
         &self,
         call: &InboundCall,
         entry: &mut Entry,
-        is_async: bool,
-        reply: &mut Reply,
+        waiting: &mut Waiting,
     ) -> Result<Verdict, Problem> {
-        let (began, mut pause, mut waiting) = (Instant::now(), LOOKS.0, false);
+        let (began, mut pause, mut has_waited) = (Instant::now(), LOOKS.0, false);
         loop {
             entry.timeout = call.deadline.saturating_duration_since(Instant::now());
             match self.store.admit(entry).await {
                 Ok(Admission::Granted(reservation)) => return Ok(Verdict::Run(reservation)),
-                Ok(Admission::Duplicate(CallState::Running)) => waiting = true,
-                Ok(Admission::Duplicate(state)) => return self.repeat(call, state, is_async),
-                Ok(Admission::Reused) => return Err(reused(call)),
+                Ok(Admission::Duplicate(CallState::Running)) => has_waited = true,
+                Ok(Admission::Duplicate(state)) => return Ok(Verdict::Duplicate(state)),
+                Ok(Admission::Reused) => return Err(reused()),
                 Ok(Admission::ExecutedInContext) => return Err(executed_in_context(call)),
                 Ok(Admission::ContextLocked) => return Err(self.locked(call)),
                 // `store_unavailable` would say "not delivered" of a call that is known to run.
-                Err(_) if waiting => {}
-                Err(error) if entry.fingerprint.is_some() || entry.exclusive => {
-                    return Err(error.into());
-                }
+                Err(_) if has_waited => {}
+                Err(error) if entry.key.is_some() || entry.exclusive => return Err(error.into()),
                 Err(_) => return Ok(Verdict::Run(Box::new(self.store.unrecorded()))),
             }
-            loop {
-                self.pause(call, &mut pause, reply).await?;
-                let leaves = is_async && began.elapsed() > ASYNC_PATIENCE;
-                match self.store.follow(&entry.scope, &call.message, leaves).await {
+            while let Some(key) = &entry.key {
+                self.pause(call, &mut pause, &mut waiting.reply).await?;
+                let leaves = waiting.is_async && began.elapsed() > ASYNC_PATIENCE;
+                if leaves && waiting.can_poll {
+                    waiting
+                        .reply
+                        .send(Ok(lookup::replayed(lookup::pending(&self.name, &call.message))));
+                }
+                let leaves = leaves && !waiting.can_poll;
+                match self.store.follow(&key.name, leaves).await {
                     Ok(Some(CallState::Running)) if leaves => {
-                        return self.repeat(call, CallState::Running, is_async);
+                        return Ok(Verdict::Duplicate(CallState::Running));
                     }
                     Ok(Some(CallState::Running)) | Err(_) => {}
-                    // The agent's refusal freed the claim, but is still the answer to wait for.
-                    Ok(Some(CallState::Answered(answer))) if answer.is_agents_refusal() => {
-                        return self.repeat(call, CallState::Answered(answer), is_async);
+                    // The agent's refusal freed the key, but is still the answer to wait for.
+                    Ok(Some(CallState::Answered(answer)))
+                        if answer.is_agents_refusal() && key.holder.is_none() =>
+                    {
+                        return Ok(Verdict::Duplicate(CallState::Answered(answer)));
                     }
                     Ok(_) => break,
                 }
@@ -185,7 +213,7 @@ impl Inbound {
         *pause = (*pause * 2).min(LOOKS.1);
         tokio::select! {
             biased;
-            () = reply.closed() => {}
+            () = reply.caller_left() => {}
             () = self.owned.interrupt.cancelled() => return Err(self.stopping()),
             () = sleep_until(call.deadline) => {}
             () = sleep_until(until) => return Ok(()),
@@ -193,49 +221,61 @@ impl Inbound {
         Err(timeout::exceeded(call.timeout, Delivered::Unknown))
     }
 
-    fn repeat(
+    async fn repeat(
         &self,
         call: &InboundCall,
         state: CallState,
         is_async: bool,
-    ) -> Result<Verdict, Problem> {
-        let answer = match state {
+    ) -> Result<Response<Body>, Problem> {
+        Ok(lookup::replayed(match state {
             CallState::Running | CallState::Answered(_) if is_async => {
                 lookup::pending(&self.name, &call.message)
             }
             state => {
-                let mut answer = state.into_answer(call.message.as_str())?;
-                let id = call.operation.request_id.as_ref();
-                if let Some(body) = id.and_then(|id| adapters::with_id(&answer.body, id)) {
-                    headers::forget_bytes(&mut answer.headers);
-                    answer.body = body;
-                }
-                self.hand_out(answer)?
+                let form = Form::of(call.adapter, &call.operation, &call.headers);
+                self.hand_out(form.fit(state.into_answer()?).await?)?
             }
-        };
-        Ok(Verdict::Answer(lookup::replayed(answer)))
+        }))
     }
 
-    fn entry(&self, call: &InboundCall) -> Result<Entry, Problem> {
+    fn entries(&self, call: &InboundCall) -> Result<Entries, Problem> {
         let capability = call.capability();
-        let once = call.intent == Some(Intent::Execute)
-            && (self.settings.context.execute_once || capability.is_some_and(|c| c.execute_once));
         let turn = || Turn {
             capability: capability.map(|capability| capability.name.clone()),
             intent: call.intent,
             ..Turn::begin(&call.message, call.context, &self.settings.agent.instance, call.timeout)
         };
         let session = headers::parse::<SessionId>(&call.headers, &headers::SESSION_ID)?;
-        Ok(Entry {
+        let (key, id, is_declared) = match self.keys(call, &call.idempotency())? {
+            Some(keys) => (Some(keys.main), keys.id, keys.is_declared),
+            None => (None, None, false),
+        };
+        let mut main = Entry {
             scope: call.scope(),
-            message_id: call.message.clone(),
             context: call.context,
             timeout: call.timeout,
-            fingerprint: call.operation.key.clone(),
-            once: once.then(|| capability.map_or(call.path.as_str(), |c| &c.name).to_owned()),
+            key,
+            once: (self.runs_once(call))
+                .then(|| capability.map_or(call.path.as_str(), |c| &c.name).to_owned()),
             exclusive: capability.is_some_and(|capability| capability.exclusive),
             session: session.map(|id| (id, turn())),
             callback: callback(call)?,
+            is_preliminary: false,
+        };
+        let preliminary = id.map(|id| Entry {
+            scope: main.scope.clone(),
+            key: Some(id),
+            callback: main.callback.take(),
+            is_preliminary: true,
+            once: None,
+            exclusive: false,
+            session: None,
+            ..main
+        });
+        Ok(Entries {
+            preliminary,
+            main,
+            can_spare_id: is_declared && !stateful::is_deferred(&call.headers),
         })
     }
 
@@ -244,20 +284,22 @@ impl Inbound {
         self.settings.context.plan_before_execute && call.intent == Some(Intent::Plan)
     }
 
-    fn count_claim(&self, verdict: &Result<Verdict, Problem>) {
+    fn count_verdict(&self, verdict: &Result<Verdict, Problem>) {
         self.owned.warned_of_memory.call_once(|| {
             if self.store.id().is_none() {
                 tracing::warn!(
-                    "claims are kept in this instance's memory, so another replica or a restart can run a message again: set store.redis"
+                    "idempotency records are kept in this instance's memory, so another replica or a restart can run a message again: set store.redis"
                 );
             }
         });
         let result = match verdict {
             Ok(Verdict::Run(_)) => "granted",
-            Ok(Verdict::Answer(_)) => "replayed",
+            Ok(Verdict::Duplicate(CallState::Running | CallState::Answered(_))) => "replayed",
+            Ok(Verdict::Duplicate(CallState::Executed(_))) => Code::AlreadyExecuted.as_str(),
+            Ok(Verdict::Duplicate(CallState::Unknown)) => Code::OutcomeUnknown.as_str(),
             Err(problem) => problem.code.as_str(),
         };
-        let help = "Calls that asked for a claim: granted, replayed, or the code of the refusal.";
+        let help = "Keyed calls: granted, replayed, or the code of the refusal.";
         self.metrics.counter("reach_claims_total", help, &[("result", result)]).increment(1);
     }
 
@@ -268,16 +310,6 @@ impl Inbound {
         );
         Problem::refusal(Code::ContextLocked, detail).with_retry_after(Duration::from_secs(1))
     }
-}
-
-/// What must be the same in a resend.
-fn fingerprint(call: &InboundCall, digest: Option<String>) -> String {
-    let hash = headers::text(&call.headers, &headers::BODY_HASH);
-    let body = digest.as_deref().or(hash).unwrap_or_default();
-    let intent = call.intent.map_or("", Intent::as_str);
-    // Several tools share one path, and a body of bare arguments does not name its tool.
-    let tool = call.operation.tool.as_deref().unwrap_or_default();
-    store::digest(&[call.method.as_str(), call.target.as_str(), intent, tool, body])
 }
 
 fn callback(call: &InboundCall) -> Result<Option<Callback>, Problem> {
@@ -297,17 +329,16 @@ fn callback(call: &InboundCall) -> Result<Option<Callback>, Problem> {
     }))
 }
 
-fn reused(call: &InboundCall) -> Problem {
-    let detail = format!(
-        "message id {} was used with another method, target, intent or body: take a new id for a new call",
-        excerpt(call.message.as_str())
-    );
+/// Models read this and the next, so neither hints at a way to make the call run.
+fn reused() -> Problem {
+    let detail = "an earlier call had this key or message id, and differs from this one, which was \
+                  not delivered: that call stands, and resending it unchanged gives its result";
     Problem::refusal(Code::MessageIdReused, detail)
 }
 
 fn executed_in_context(call: &InboundCall) -> Problem {
     let detail = format!(
-        "{} was already executed in context {}, and execute_once is set: use a new context",
+        "{} was already executed in context {}, and execute_once is set: do not repeat it",
         excerpt(call.target.path()),
         call.context
     );

@@ -23,6 +23,11 @@ impl Inbound {
         let session = headers::parse::<SessionId>(&call.headers, &headers::SESSION_ID)?;
         let (store, scope) = (&self.store, &call.scope());
         let found = match (&call.method, call.path.as_str(), &session) {
+            (_, stateful::CALL_PATH, _)
+                if call.method != Method::GET || call.target.query().is_some() =>
+            {
+                Some(self.manage_calls(&call).await?)
+            }
             (&Method::GET, stateful::CALL_PATH, _) => {
                 Some(self.result(scope, &call.message).await?)
             }
@@ -57,7 +62,7 @@ impl Inbound {
     async fn result(&self, scope: &str, message: &MessageId) -> Result<Response<Body>, Problem> {
         let mut answer = match self.store.call_state(scope, message).await? {
             Some(CallState::Running) => return Ok(pending(&self.name, message)),
-            Some(state) => state.into_answer(message.as_str())?,
+            Some(state) => state.into_answer()?,
             None => {
                 let detail = format!(
                     "{} knows no call {} from this caller: it was not delivered, had no key, or has expired",

@@ -11,10 +11,14 @@ mod connection;
 mod deduplicate;
 mod deliver;
 mod inspect;
+mod key;
 mod lookup;
+mod outcome;
 mod ownership;
 mod profile;
 mod run;
+mod tasks;
+mod unsettled;
 mod validate;
 mod verify;
 
@@ -68,7 +72,7 @@ pub struct Inbound {
     buffers: Buffers,
     /// For answers on their way to or from the store, which a slow caller can keep in memory.
     answers: Buffers,
-    owned: deduplicate::Owned,
+    owned: tasks::Owned,
     closed: AtomicBool,
 }
 
@@ -91,7 +95,7 @@ impl Inbound {
             seal: Seal::generate()?,
             buffers: Buffers::new(&settings.limits),
             answers: capture::budget(&settings.limits),
-            owned: deduplicate::Owned::default(),
+            owned: tasks::Owned::default(),
             closed: false.into(),
             name,
             settings,
@@ -157,6 +161,9 @@ impl Inbound {
         self.validate(&call).await?;
         self.identify(&mut call).await?;
         trail.allowed();
+        if let Some(ended) = self.owned.would_cancel(&call) {
+            return Ok(self.deliver_after(ended, call));
+        }
         match self.needs_store(&call) {
             true => Box::pin(self.deduplicate_and_deliver(call)).await,
             false => self.deliver_in_time(call).await,

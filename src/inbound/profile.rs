@@ -9,6 +9,4 @@ pub struct ActiveProfile {
     pub contracts: Contracts,
     /// The agent declared version 1.2, and reads the `X-` spelling of headers.
     pub legacy_headers: bool,
-    /// Some capability is `exclusive`, so any call may meet a locked context.
-    pub locks_contexts: bool,
 }

@@ -1,21 +1,26 @@
 //! Delivers a call that the store has admitted, and records how it ended.
 //!
 //! The record is written before the caller sees the end of the answer, so the caller's next call
-//! finds the claim settled, the context unlocked and the turn ended.
+//! finds the key settled, the context unlocked and the turn ended.
 
 use std::{sync::Arc, time::Duration};
 
 use http::{HeaderMap, HeaderValue, Response, header, response};
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use http_body::Frame;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
+};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Inbound, InboundCall,
-    capture::{self, Capture, Frames, Shape},
-    deduplicate::Reply,
-    lookup,
+    capture::{self, Capture, Shape},
+    lookup, outcome,
 };
 use crate::{
-    protocol::{Delivered, Problem, headers, timeout},
+    adapters::{self, Conclusion, Form},
+    protocol::{Code, Delivered, Problem, RetryOn, headers, timeout},
     store::{Answer, Entry, Message, Outcome, Reservation, Transcript, TurnState},
     transport::{Body, BoxError},
 };
@@ -27,23 +32,60 @@ const REFUSAL_SHOWS_IN: Duration = Duration::from_millis(25);
 /// How long a document is waited for, so as to send it in one piece. After that it is relayed.
 const GATHER: Duration = Duration::from_millis(20);
 
+/// A caller that keeps a context locked may stop reading for its call's time-out, or for this long.
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The way to a caller, until it has been answered or told to poll.
+pub struct Reply(Option<oneshot::Sender<Result<Response<Body>, Problem>>>);
+
+impl Reply {
+    pub fn to(caller: oneshot::Sender<Result<Response<Body>, Problem>>) -> Self {
+        Self(Some(caller))
+    }
+
+    /// A caller that has left finds the result in the store.
+    pub fn send(&mut self, result: Result<Response<Body>, Problem>) {
+        self.0.take().map(|caller| caller.send(result));
+    }
+
+    pub fn is_sent(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Resolves if it leaves unanswered.
+    pub async fn caller_left(&mut self) {
+        match &mut self.0 {
+            Some(caller) => caller.closed().await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
 pub struct Run {
     inbound: Arc<Inbound>,
     reservation: Reservation,
-    /// `None` once the caller has been told to poll.
-    reply: Option<Reply>,
+    reply: Reply,
     /// The call goes on when its caller leaves, so that a resend finds the answer.
     runs_on: bool,
+    /// Its answer is worth nothing until it ends, whatever its shape.
+    is_tool_call: bool,
+    /// Set for a keyed call.
+    form: Option<Form>,
+    retry_on: Vec<RetryOn>,
+    target: String,
+    timeout: Duration,
     deadline: Instant,
+    /// The call is cancelled, or the process is about to end.
+    stop: CancellationToken,
     /// The session and turn, for the answer's head.
     turn_headers: HeaderMap,
-    replay: Option<Transcript>,
+    transcript: Option<Transcript>,
     keeps_payloads: bool,
 }
 
 impl Run {
     pub fn new(
-        inbound: Arc<Inbound>,
+        inbound: &Arc<Inbound>,
         call: &InboundCall,
         entry: &Entry,
         reservation: Reservation,
@@ -51,24 +93,31 @@ impl Run {
     ) -> Self {
         let sensitive = call.capability().is_some_and(|capability| capability.sensitive);
         let mut run = Self {
-            runs_on: entry.fingerprint.is_some() && call.payload.bytes().is_some(),
+            inbound: inbound.clone(),
+            runs_on: entry.key.is_some() && call.payload.bytes().is_some(),
+            is_tool_call: call.operation.tool.is_some(),
+            form: entry
+                .key
+                .as_ref()
+                .map(|_| Form::of(call.adapter, &call.operation, &call.headers)),
+            retry_on: call.idempotency().retry_on.unwrap_or_default(),
+            target: call.target.to_string(),
+            timeout: call.timeout,
             deadline: call.deadline,
+            stop: inbound.owned.interrupt.child_token(),
             turn_headers: HeaderMap::new(),
-            replay: None,
+            transcript: None,
             keeps_payloads: inbound.settings.replay.payloads && !sensitive,
-            reply: Some(reply),
+            reply,
             reservation,
-            inbound,
         };
         if let Some((id, _)) = &entry.session {
-            run.turn_headers.insert(headers::SESSION_ID, id.header());
-            run.turn_headers.extend(
-                run.reservation.turn().map(|turn| (headers::TURN, HeaderValue::from(turn))),
-            );
+            let turn = run.reservation.turn().map(|turn| (headers::TURN, HeaderValue::from(turn)));
+            run.turn_headers.extend([(headers::SESSION_ID, id.header())].into_iter().chain(turn));
             // A query is payload too.
             let target = if sensitive { call.target.path() } else { call.target.as_str() };
             let request = run.message(&call.headers, call.payload.bytes().map(|body| &body[..]));
-            run.replay = Some(Transcript::new(&call.method, target, request));
+            run.transcript = Some(Transcript::new(&call.method, target, request));
         }
         run
     }
@@ -78,18 +127,22 @@ impl Run {
         if is_async || call.headers.contains_key(headers::CALLBACK) {
             // Whoever gets the result later may not be able to decompress it.
             call.headers.remove(header::ACCEPT_ENCODING);
+        } else if self.form.is_some() {
+            adapters::accept_only_known(&mut call.headers);
         }
-        let keep_locked = self.reservation.keep_locked();
+        let (cancelled, stop) = (self.reservation.keep_alive(), self.stop.clone());
         let run = async {
             match self.deliver(call, is_async).await {
                 Ok(response) => self.answer(response).await,
                 Err(problem) => self.fail(problem).await,
             }
         };
+        tokio::pin!(run);
         tokio::select! {
-            () = run => {}
-            never = keep_locked => match never {},
+            () = &mut run => return,
+            () = cancelled => stop.cancel(),
         }
+        run.await;
     }
 
     async fn deliver(
@@ -107,34 +160,35 @@ impl Run {
             let early = timeout(REFUSAL_SHOWS_IN, &mut delivery).await.ok();
             if !matches!(early, Some(Err(Problem { delivered: Delivered::No, .. }))) {
                 pending.headers_mut().extend(self.turn_headers.clone());
-                send(self.reply.take(), Ok(pending));
+                self.reply.send(Ok(pending));
             }
             if let Some(result) = early {
                 return result;
             }
         }
-        let caller_left = async {
-            match self.reply.as_mut().filter(|_| !self.runs_on) {
-                Some(reply) => reply.closed().await,
-                None => std::future::pending().await,
-            }
-        };
         tokio::select! {
             biased;
-            result = delivery => result,
-            () = caller_left => Err(inbound.stopping()),
-            () = inbound.owned.interrupt.cancelled() => Err(inbound.stopping()),
+            result = delivery => return result,
+            () = self.reply.caller_left(), if !self.runs_on => {}
+            () = self.stop.cancelled() => {}
         }
+        Err(match self.stop.is_cancelled() && !inbound.owned.interrupt.is_cancelled() {
+            true => Problem::new(
+                Code::OutcomeUnknown,
+                "this call was cancelled, and may have run: do not repeat it",
+            ),
+            false => inbound.stopping(),
+        })
     }
 
-    async fn fail(mut self, problem: Problem) {
-        let reply = self.reply.take();
+    async fn fail(self, problem: Problem) {
         let outcome = match problem.delivered {
-            Delivered::No => Outcome::NotDelivered(reply.is_none().then(|| problem.clone().into())),
+            Delivered::No => {
+                Outcome::NotDelivered(self.reply.is_sent().then(|| problem.clone().into()))
+            }
             Delivered::Unknown | Delivered::Yes => Outcome::Unknown,
         };
-        self.finish(&outcome).await;
-        send(reply, Err(problem));
+        self.finish(&outcome).await.send(Err(problem));
     }
 
     /// `body` keeps the call open, so each way through here holds it until all is recorded.
@@ -142,42 +196,43 @@ impl Run {
         let (mut head, mut body) = response.into_parts();
         head.headers.extend(self.turn_headers.clone());
         // An async call's answer waits for no caller, and the store is its only way out.
-        let share = self.reply.is_some().then(|| self.inbound.answers.share());
-        let (shape, mut capture) = (Shape::of(&head.headers), Capture::of(&body, share));
-        let mut ahead = Frames::new();
+        let share = (!self.reply.is_sent()).then(|| self.inbound.answers.share());
+        let (shape, mut capture) =
+            (Shape::of(&head.headers), Capture::of(&head.headers, &body, share));
         let read = match shape {
-            _ if self.reply.is_none() => self.read_out(&mut capture, &mut body).await,
-            Shape::Document => {
-                timeout(GATHER, capture.read_ahead(&mut body, &mut ahead)).await.unwrap_or(Ok(()))
-            }
+            _ if self.reply.is_sent() => self.read_out(&mut capture, &mut body).await,
+            Shape::Document => timeout(GATHER, capture.fill(&mut body)).await.unwrap_or(Ok(())),
             Shape::Unstated | Shape::Stream => Ok(()),
         };
         if let Err(error) = read {
             let problem = self.inbound.broke_off(&error);
             return self.fail(problem).await;
         }
-        if self.reply.is_some() && !(capture.ended && capture.is_kept()) {
-            return self.relay(head, body, shape, capture, ahead).await;
+        if !(self.reply.is_sent() || (capture.ended && capture.is_kept)) {
+            return self.relay(head, body, shape, capture).await;
         }
-        let (reply, answer) = (self.reply.take(), capture.into_answer(&head));
-        let outcome = self.answered(&head, answer.clone());
-        self.finish(&outcome).await;
+        let (answer, _) = capture.finish(&head);
+        let outcome = self.answered(&head, answer.clone()).await;
+        let mut reply = self.finish(&outcome).await;
         if let Some(answer) = answer {
-            send(reply, Ok(lookup::response(answer).map(|whole| whole.holding(body))));
+            reply.send(Ok(lookup::response(answer).map(|whole| whole.holding(body))));
         }
     }
 
     /// Reads the answer of an async call. Too large a one is read to its end too, since the agent
     /// may be working as it writes.
     async fn read_out(&self, capture: &mut Capture, body: &mut Body) -> Result<(), BoxError> {
+        // Nobody waits for a stream's first part, so it is kept if it ends.
+        capture.is_kept = true;
         let read = async {
+            capture.fill(body).await?;
             while !capture.ended {
-                capture.next(body).await?;
+                capture.take_unsent();
+                capture.read(body).await?;
             }
             Ok(())
         };
-        let read = timeout_at(self.deadline, read);
-        self.inbound.owned.interrupt.run_until_cancelled(read).await.ok_or("stopping")??
+        self.stop.run_until_cancelled(timeout_at(self.deadline, read)).await.ok_or("stopping")??
     }
 
     /// Passes an answer on as it comes, and keeps it if it turns out small and ends in time.
@@ -187,59 +242,71 @@ impl Run {
         mut body: Body,
         shape: Shape,
         mut capture: Capture,
-        ahead: Frames,
     ) {
-        let (reply, not_kept) = (self.reply.take(), self.answered(&head, None));
+        let not_kept = self.answered(&head, None).await;
         if shape == Shape::Stream {
-            capture.discard();
             self.reservation.settle(&not_kept).await;
             if self.reservation.is_spent() {
-                self.finish(&not_kept).await;
-                return send(reply, Ok(Response::from_parts(head, body)));
+                return self.finish(&not_kept).await.send(Ok(Response::from_parts(head, body)));
             }
         }
-        let (frames, mut relayed) = capture::relay(ahead);
-        if !capture.is_kept() {
-            relayed = relayed.holding(capture.share.take());
-        }
-        send(reply, Ok(Response::from_parts(head.clone(), relayed)));
-        let last = loop {
+        let (frames, relayed) = capture::relay();
+        self.reply.send(Ok(Response::from_parts(head.clone(), relayed)));
+        self.runs_on &= shape == Shape::Document || self.is_tool_call;
+        let (patience, mut is_late) = (self.timeout.max(LEAST_PATIENCE), false);
+        let end = loop {
             if capture.ended {
-                break Ok(None);
+                break Ok(());
             }
-            if !capture.is_kept() {
-                capture.discard();
+            if !capture.is_kept {
                 self.reservation.settle(&not_kept).await;
             }
-            let runs_on = self.runs_on && shape == Shape::Document && capture.is_kept();
+            let (is_kept, has_unsent) = (capture.is_kept, capture.has_unsent());
+            let is_blocked = has_unsent && !is_kept;
             tokio::select! {
-                frame = capture.next(&mut body) => match frame {
-                    Ok(Some(frame)) if !capture.ended => drop(frames.send(Ok(Some(frame))).await),
-                    last => break last,
-                },
-                () = sleep_until(self.deadline), if capture.is_kept() => capture.discard(),
-                () = frames.closed(), if !runs_on => break Ok(None),
-                () = self.inbound.owned.interrupt.cancelled() => break Err("stopping".into()),
+                biased;
+                () = self.stop.cancelled() => break Err("stopping".into()),
+                () = frames.closed(), if !(self.runs_on && is_kept && !is_late) => break Ok(()),
+                Ok(room) = frames.reserve(), if has_unsent => room.send(Ok(Some(Frame::data(capture.take_unsent())))),
+                read = capture.read(&mut body), if !is_blocked => if read.is_err() { break read },
+                // A tool's result may yet come, and until then its outcome is not known.
+                () = sleep_until(self.deadline), if !is_late => (is_late, capture.is_kept) = (true, is_kept && self.is_tool_call),
+                () = sleep(patience), if has_unsent && self.reservation.holds_lock() && (is_late || !is_kept) => {
+                    break Err("the caller stopped reading".into());
+                }
             }
         };
-        let outcome = match last {
-            Ok(_) => self.answered(&head, capture.into_answer(&head)),
-            Err(_) => Outcome::Unknown,
+        let lacks_result = self.is_tool_call && capture.is_kept && !capture.ended;
+        let (answer, unsent) = capture.finish(&head);
+        // The agent must have stopped before its context is unlocked.
+        let open = capture.ended.then_some(body);
+        let outcome = match end {
+            Ok(()) if !lacks_result => self.answered(&head, answer).await,
+            _ => Outcome::Unknown,
         };
         self.finish(&outcome).await;
-        for item in [last, Ok(None)] {
-            drop(frames.send(item).await);
+        drop(outcome);
+        let unsent = (!unsent.is_empty()).then(|| Frame::data(unsent));
+        let trailers = (!capture.trailers.is_empty()).then(|| Frame::trailers(capture.trailers));
+        let rest = unsent.into_iter().chain(trailers).map(|frame| Ok(Some(frame)));
+        for next in rest.chain([end.map(|()| None)]) {
+            drop(frames.send(next).await);
         }
         frames.closed().await;
+        drop(open);
     }
 
-    /// Also turn_headers the answer in the turn's replay record.
-    fn answered(&mut self, head: &response::Parts, answer: Option<Answer>) -> Outcome {
-        if let Some(replay) = self.replay.take() {
+    /// Also puts the answer in the turn's transcript.
+    async fn answered(&mut self, head: &response::Parts, answer: Option<Answer>) -> Outcome {
+        if let Some(transcript) = self.transcript.take() {
             let said = self.message(&head.headers, answer.as_ref().map(|answer| &answer.body[..]));
-            self.replay = Some(Transcript { response: Some(said), ..replay });
+            self.transcript = Some(Transcript { response: Some(said), ..transcript });
         }
-        Outcome::Answered { status: head.status.as_u16(), answer }
+        let conclusion = match self.form.as_ref().zip(answer.as_ref()) {
+            Some((form, answer)) => form.conclude(answer).await,
+            None => Conclusion::Result,
+        };
+        outcome::of(head, answer, conclusion, &self.retry_on, &self.target)
     }
 
     fn message(&self, fields: &HeaderMap, body: Option<&[u8]>) -> Message {
@@ -252,8 +319,8 @@ impl Run {
         }
     }
 
-    async fn finish(self, outcome: &Outcome) {
-        if self.replay.is_some() {
+    async fn finish(self, outcome: &Outcome) -> Reply {
+        if self.transcript.is_some() {
             let help = "Turns of this agent's sessions, by how they ended.";
             for state in TurnState::ENDINGS {
                 let labels = [("state", state.as_str())];
@@ -262,13 +329,7 @@ impl Run {
                 turns.increment((state == outcome.turn_state()).into());
             }
         }
-        self.reservation.finish(outcome, self.replay).await;
-    }
-}
-
-/// A caller that has left finds the result in the store.
-fn send(reply: Option<Reply>, result: Result<Response<Body>, Problem>) {
-    if let Some(reply) = reply {
-        drop(reply.send(result));
+        self.reservation.finish(outcome, self.transcript).await;
+        self.reply
     }
 }

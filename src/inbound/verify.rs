@@ -9,7 +9,8 @@ use super::{ActiveProfile, Inbound, InboundCall};
 use crate::{
     adapters::{self, Operation},
     protocol::{
-        self, AgentName, Code, Delivered, MessageId, Problem, RoutePath, excerpt, headers,
+        self, AgentName, Code, ContextId, Delivered, MessageId, Problem, RoutePath, excerpt,
+        headers,
         signature::{self, Signed, refusal},
         timeout,
     },
@@ -33,7 +34,6 @@ impl Inbound {
         // First, so that `Connection` cannot take away a header that has been verified.
         headers::strip_hop_by_hop(&mut fields);
         headers::keep_canonical(&mut fields)?;
-        fields.remove(headers::CHECK_LOCK);
         let target = head.uri.into_parts().path_and_query.unwrap_or(PathAndQuery::from_static("/"));
         let signed = Signed { method: &head.method, target: target.as_str(), headers: &fields };
         self.identity.keys().verify(signed, protocol::unix_seconds(SystemTime::now()))?;
@@ -49,6 +49,10 @@ impl Inbound {
         let message =
             fields.get(headers::MESSAGE_ID).ok_or_else(|| missing(headers::MESSAGE_ID))?;
         let timeout = timeout::requested(&fields)?.unwrap_or(timeout::DEFAULT);
+        let context = headers::parse(&fields, &headers::CONTEXT_ID)?
+            .ok_or_else(|| missing(headers::CONTEXT_ID))?;
+        let message = MessageId::from_header(message.clone())?;
+        let may_be_locked = active.profile.locks_contexts() && !is_new(context, &mut fields);
         Ok(InboundCall {
             caller,
             claims: None,
@@ -57,9 +61,9 @@ impl Inbound {
             target,
             payload: Payload::Spent,
             intent: headers::parse(&fields, &headers::INTENT)?,
-            context: headers::parse(&fields, &headers::CONTEXT_ID)?
-                .ok_or_else(|| missing(headers::CONTEXT_ID))?,
-            message: MessageId::from_header(message.clone())?,
+            context,
+            may_be_locked,
+            message,
             timeout,
             deadline: Instant::now() + timeout,
             headers: fields,
@@ -100,6 +104,13 @@ impl Inbound {
     }
 }
 
+/// Whether the caller's sidecar has shown that it made this context up. Its word on whether to
+/// look for a lock is for older sidecars, and counts for nothing here.
+fn is_new(context: ContextId, fields: &mut HeaderMap) -> bool {
+    fields.remove(headers::CHECK_LOCK);
+    fields.remove(headers::CONTEXT_SEED).is_some_and(|seed| ContextId::of_seed(&seed) == context)
+}
+
 fn names(
     fields: &HeaderMap,
     header: &HeaderName,
@@ -111,4 +122,17 @@ fn names(
     }
     let claimed = headers::text(fields, header).unwrap_or_default();
     Err(refusal(format!("{header} is {}, but {truth} {agent}", excerpt(claimed))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_context_is_new_only_with_its_own_seed() {
+        let (seed, other) = (ContextId::generate().header(), ContextId::generate());
+        let fields = || HeaderMap::from_iter([(headers::CONTEXT_SEED, seed.clone())]);
+        assert!(is_new(ContextId::of_seed(&seed), &mut fields()));
+        assert!(!is_new(other, &mut fields()) && !is_new(other, &mut HeaderMap::new()));
+    }
 }

@@ -77,7 +77,7 @@ impl Outbound {
         let answer = match due.state.take().unwrap_or(CallState::Unknown) {
             // This replica's clock is ahead of the store's.
             CallState::Running => return self.store.return_callback(&due, Some(LOOKS.0)).await,
-            state => state.into_answer(&callback.message_id).unwrap_or_else(Answer::from),
+            state => state.into_answer().unwrap_or_else(Answer::from),
         };
         let (result, why) = match self.post(callback, answer).await {
             Ok(status) if stateful::asks_to_repeat(status) => ("failed", status.to_string()),

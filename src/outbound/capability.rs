@@ -1,7 +1,7 @@
 //! `/capabilities/<name>`: finds the agent that offers a capability. Any agent can take any name,
 //! so where several do, the caller's settings decide and never the order of arrival.
 
-use std::{borrow::Cow, cmp::Reverse, sync::Arc};
+use std::{borrow::Cow, cmp::Reverse, sync::Arc, time::Duration};
 
 use http::{HeaderMap, HeaderValue, Request, Response, Uri};
 use percent_encoding::percent_decode_str;
@@ -9,7 +9,11 @@ use tokio::time::Instant;
 
 use super::{Affinity, Destination, Outbound, Upstream, catalogue::Scope, pick::Instance};
 use crate::{
-    protocol::{AgentName, Capability, Code, Problem, State, copied, excerpt, headers, signature},
+    adapters::{self, Operation},
+    protocol::{
+        AgentName, Capability, Code, Idempotency, Problem, RoutePath, State, copied, excerpt,
+        headers, signature,
+    },
     registry::Members,
     transport::Body,
 };
@@ -32,7 +36,7 @@ struct Provider<'m> {
 impl Outbound {
     pub(super) async fn call_capability(&self, mut request: Request<Body>) -> Response<Body> {
         copied::forget(request.headers_mut(), &self.name);
-        let destination = match self.provider(&request).await {
+        let destination = match self.provider(&mut request).await {
             Ok(destination) => destination,
             Err(problem) => return self.refuse(problem),
         };
@@ -46,10 +50,11 @@ impl Outbound {
         response
     }
 
-    async fn provider(&self, request: &Request<Body>) -> Result<Destination, Problem> {
-        let (spelled, below, name) = named_in(request.uri());
+    async fn provider(&self, request: &mut Request<Body>) -> Result<Destination, Problem> {
+        let uri = request.uri().clone();
+        let (spelled, below, name) = named_in(&uri);
         let destination = |agent: &AgentName, path: &str| {
-            let query = request.uri().query().map_or(String::new(), |query| format!("?{query}"));
+            let query = uri.query().map_or(String::new(), |query| format!("?{query}"));
             let target = format!("{path}{query}").try_into().map_err(|error| {
                 Problem::refusal(
                     Code::BadRequest,
@@ -62,8 +67,8 @@ impl Outbound {
         let ours = headers::take_reserved(&mut fields)?;
         let message = ours.get(headers::MESSAGE_ID).or(fields.get(headers::IDEMPOTENCY_KEY));
         let mut scope = Scope::of(&ours, self.name.namespace());
-        let named = request.extensions().get();
-        let agents = match named {
+        let named = request.extensions().get().cloned();
+        let agents = match &named {
             Some(NamedProvider(agent)) => {
                 let members = self.directory.agent(agent).await?;
                 let profiles = members.instances.iter().flat_map(|each| &each.record.profile);
@@ -89,16 +94,19 @@ impl Outbound {
             }
             providers.retain(is_listed);
         }
+        let binds = named.is_none() && !equals.is_empty();
+        let declared = if binds { self.declared_key(request, &providers).await? } else { None };
+        let (message, life) = match &declared {
+            Some((key, life)) => (Some(key), Idempotency::WITHIN.max(*life)),
+            None => (message, Idempotency::WITHIN),
+        };
         let mut provider = self.choose(&providers, &ours, message);
-        if let Some((chosen, message)) = provider.zip(message)
-            && named.is_none()
-            && !equals.is_empty()
-        {
+        if let Some((chosen, message)) = provider.zip(message).filter(|_| binds) {
             let id = String::from_utf8_lossy(message.as_bytes());
             let entry = ["provider", &scope.to_string(), &name, &id];
-            let first = self.store.bind_affinity(&entry, chosen.agent.name.as_str()).await?;
+            let first = self.store.bind_affinity(&entry, chosen.agent.name.as_str(), life).await?;
             let same = providers.iter().find(|provider| provider.agent.name.as_str() == first);
-            provider = Some(same.ok_or_else(|| gone(&first, &name, &id))?);
+            provider = Some(same.ok_or_else(|| gone(&first, &name))?);
         }
         let (provider, capability) = provider
             .and_then(|provider| Some((provider, provider.best()?.1)))
@@ -122,6 +130,42 @@ impl Outbound {
         let all = able.len() == provider.agent.instances.len();
         let affinity = if all { Affinity::Any } else { Affinity::Only(able) };
         Ok(Destination { affinity, ..destination(&provider.agent.name, &path)? })
+    }
+
+    /// The key that one of `providers` finds in the arguments, and how long it remembers that. A
+    /// call that lacks it is the receiver's to refuse.
+    async fn declared_key(
+        &self,
+        request: &mut Request<Body>,
+        providers: &[Provider<'_>],
+    ) -> Result<Option<(HeaderValue, Duration)>, Problem> {
+        let declared = providers.iter().find_map(|provider| {
+            let (instance, capability) = provider.best()?;
+            let profile = instance.record.profile.as_ref()?;
+            let rules = profile.idempotency_of(Some(capability));
+            rules.key.as_ref()?.is_in_body().then_some((profile, rules))
+        });
+        let declared =
+            declared.filter(|_| adapters::framing(request.method(), request.headers()).is_none());
+        let Some((profile, rules)) = declared.filter(|_| !request.method().is_safe()) else {
+            return Ok(None);
+        };
+        // An envelope's payload is in memory already, within the same budget.
+        let mut payload = match request.body_mut().take_whole() {
+            Some(bytes) => bytes.into(),
+            None => {
+                self.envelopes.read(std::mem::replace(request.body_mut(), Body::empty())).await?
+            }
+        };
+        *request.body_mut() = payload.body();
+        let Some(target) = request.uri().path_and_query() else { return Ok(None) };
+        let (method, fields, path) =
+            (request.method(), request.headers(), &RoutePath::parse(target.path())?);
+        let read =
+            adapters::Request { method, target, path, fields, body: payload.bytes(), profile };
+        let (mut operation, life) = (Operation::default(), rules.key_life());
+        let _ = adapters::identify(adapters::PLAIN, read, profile, &mut operation, rules.key).await;
+        Ok(operation.key.and_then(|key| Some((key.declared?.try_into().ok()?, life))))
     }
 
     /// Picks among equals. Sessions and keys belong to one agent, so for a call that has either,
@@ -191,11 +235,10 @@ fn ambiguous(name: &str, providers: &[Provider<'_>]) -> Problem {
     Problem::refusal(Code::AmbiguousCapability, detail)
 }
 
-fn gone(agent: &str, name: &str, message: &str) -> Problem {
+fn gone(agent: &str, name: &str) -> Problem {
     let detail = format!(
-        "message {} went to {agent}, which does not offer {} now, and another agent could run it \
-         again: resend when {agent} is back, or take a new id if it cannot have run",
-        excerpt(message),
+        "this call first went to {agent}, which does not offer {} now, and another agent could run it \
+         again: resend it unchanged when {agent} is back",
         excerpt(name)
     );
     Problem::refusal(Code::Unavailable, detail)

@@ -9,7 +9,8 @@ use tokio::time::Instant;
 use super::call::{Context, OutboundCall};
 use crate::adapters::Endpoint;
 use crate::protocol::{
-    Capability, Code, Effect, Intent, Problem, Profile, TaskBody, headers, stateful, timeout,
+    Capability, Code, ContextId, Effect, Intent, Problem, Profile, TaskBody, headers, stateful,
+    timeout,
 };
 
 pub struct CallOptions {
@@ -37,7 +38,10 @@ impl CallOptions {
         let long = capability.is_some_and(|capability| capability.long_running)
             || call.operation.is_long_running
             || stateful::prefers_async(&call.headers);
-        let locks = |profile: &Profile| profile.listed().iter().any(|each| each.exclusive);
+        let locks = capability.and(profile).is_some_and(Profile::locks_contexts);
+        if locks && call.context.generated {
+            seed_context(call);
+        }
         let timeout =
             call.timeout.unwrap_or(if long { timeout::LONGEST } else { timeout::DEFAULT });
         Ok(Self {
@@ -45,7 +49,7 @@ impl CallOptions {
             intent: call.intent.or_else(|| capability?.only_intent()),
             capability: capability.and_then(Capability::header),
             effect: profile.map_or(Effect::Write, |profile| call.operation.effect(profile)),
-            checks_lock: !call.context.generated && capability.and(profile).is_some_and(locks),
+            checks_lock: !call.context.generated && locks,
             timeout,
             deadline: call.started + timeout,
         })
@@ -84,6 +88,13 @@ fn with_path(target: &PathAndQuery, path: &str) -> Result<PathAndQuery, Problem>
             format!("the capability's path {path:?} cannot be called: {error}"),
         )
     })
+}
+
+/// Spares the receiver a look for a lock, without its having to trust that the context is new.
+fn seed_context(call: &mut OutboundCall) {
+    let seed = call.headers.entry(headers::CONTEXT_SEED).or_insert(call.context.header.clone());
+    let id = ContextId::of_seed(seed);
+    call.context = Context { id, header: id.header(), generated: true };
 }
 
 /// A body that the receiver will refuse is left for it to refuse, with its reasons.

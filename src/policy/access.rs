@@ -41,9 +41,9 @@ pub struct Attempt<'a> {
 
 impl Attempt<'_> {
     /// The path as a strict server reads it, if that may be something else than a lax one does.
-    /// One that the profile spells out means one thing only.
+    /// An exact path of the capability means one thing only.
     fn strict_path(&self) -> Option<String> {
-        let is_declared = self.capability.is_some_and(|declared| declared.spells(self.spelled));
+        let is_declared = self.capability.is_some_and(|declared| declared.is_at(self.path));
         Some(RoutePath::strictly(self.spelled))
             .filter(|strict| !is_declared && strict != self.path.as_str())
     }

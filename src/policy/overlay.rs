@@ -17,6 +17,7 @@ pub fn check(file: &Profile, overlay: &Profile) -> Result<(), Problem> {
         ("version", lost(&overlay.version, &merged.version)),
         ("groups", lost(&overlay.groups, &merged.groups)),
         ("skills", lost(&overlay.skills, &merged.skills)),
+        ("idempotency", lost(&overlay.idempotency, &merged.idempotency)),
         ("rate_limit", lost::<RateLimit>(&overlay.rate_limit, &merged.rate_limit)),
     ];
     let field = fields.iter().find(|(_, lost)| *lost).map(|(name, _)| (*name).to_owned());
@@ -37,7 +38,12 @@ pub fn merge(file: &Profile, overlay: &Profile) -> Profile {
     fn or<T: Clone + Default + PartialEq>(declared: &T, added: &T) -> T {
         if *declared == T::default() { added.clone() } else { declared.clone() }
     }
-    let added = overlay.listed().iter().filter(|new| displaced(file, new).is_none());
+    // What the file says of all write capabilities holds for added ones too.
+    let bound = |new: &Capability| Capability {
+        idempotency: file.idempotency.or(&new.idempotency),
+        ..new.clone()
+    };
+    let added = overlay.listed().iter().filter(|new| displaced(file, new).is_none()).map(bound);
     let closed = file.capabilities.is_some() || overlay.capabilities.is_some();
     Profile {
         display_name: or(&file.display_name, &overlay.display_name),
@@ -45,7 +51,11 @@ pub fn merge(file: &Profile, overlay: &Profile) -> Profile {
         groups: or(&file.groups, &overlay.groups),
         skills: or(&file.skills, &overlay.skills),
         rate_limit: or(&file.rate_limit, &overlay.rate_limit),
-        capabilities: closed.then(|| file.listed().iter().chain(added).cloned().collect()),
+        idempotency: match file.capabilities {
+            Some(_) => file.idempotency.clone(),
+            None => or(&file.idempotency, &overlay.idempotency),
+        },
+        capabilities: closed.then(|| file.listed().iter().cloned().chain(added).collect()),
         ..file.clone()
     }
 }

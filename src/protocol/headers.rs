@@ -49,6 +49,8 @@ names! {
     RESULT_STATUS "result-status",
     /// For older sidecars, which look for an exclusive capability's lock only when asked.
     CHECK_LOCK "check-lock",
+    /// Between sidecars: what a new context's id was made from, which proves that it has no lock.
+    CONTEXT_SEED "context-seed",
 }
 
 pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");

@@ -80,6 +80,13 @@ impl ContextId {
         Self(uuid::Builder::from_random_bytes(random()).into_uuid())
     }
 
+    /// Nobody can find the seed of an id that another chose.
+    pub fn of_seed(seed: &HeaderValue) -> Self {
+        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, seed.as_bytes());
+        let bytes = std::array::from_fn(|index| digest.as_ref()[index]);
+        Self(uuid::Builder::from_random_bytes(bytes).into_uuid())
+    }
+
     pub fn header(self) -> HeaderValue {
         ascii(self.0.hyphenated().encode_lower(&mut Uuid::encode_buffer()).as_bytes())
     }

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Code, Intent, Problem, RoutePath};
+use super::{Code, Idempotency, Intent, KeySource, Problem, RoutePath};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -33,6 +33,9 @@ pub struct Profile {
     pub auth: Auth,
     #[serde(skip_serializing_if = "is_default")]
     pub rate_limit: RateLimit,
+    /// What makes two calls the same, for every write capability.
+    #[serde(skip_serializing_if = "is_default")]
+    pub idempotency: Idempotency,
     /// Accepted and unused: the sidecar knows its own addresses.
     #[serde(skip_serializing)]
     pub endpoints: Option<Value>,
@@ -118,6 +121,9 @@ pub struct Capability {
     /// Only a `read` is resent after a lost connection.
     #[serde(default)]
     pub effect: Effect,
+    /// What makes two calls the same. Where it is silent, the profile's holds for a write.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub idempotency: Idempotency,
     /// JSON Schema of the request body.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub input_schema: Option<Value>,
@@ -206,6 +212,43 @@ impl Profile {
         offers.next().filter(|_| offers.next().is_none())
     }
 
+    /// What holds for calls to `capability`, or to a path of an agent that lists none.
+    pub fn idempotency_of(&self, capability: Option<&Capability>) -> Idempotency {
+        match capability {
+            Some(own) if own.effect == Effect::Read => own.idempotency.clone(),
+            Some(own) => own.idempotency.or(&self.idempotency),
+            None => self.idempotency.clone(),
+        }
+    }
+
+    /// Whether any call may find its context locked.
+    pub fn locks_contexts(&self) -> bool {
+        self.listed().iter().any(|capability| capability.exclusive)
+    }
+
+    /// Whether some call would run again although it is resent with its message id.
+    pub fn ignores_message_ids(&self) -> bool {
+        let own = self.listed().iter().map(|capability| &capability.idempotency);
+        own.chain([&self.idempotency]).any(|rules| rules.key == Some(KeySource::None))
+    }
+
+    /// Says which write capabilities run again when a client retries with no message id, if any.
+    pub fn unkeyed_writes(&self) -> Option<String> {
+        // An A2A message has an id, and an MCP endpoint's writes are its tools.
+        let is_unkeyed = |each: &&Capability| {
+            (each.effect == Effect::Write && (each.protocol.is_none() || each.is_tool()))
+                && self.idempotency_of(Some(each)).key.is_none()
+        };
+        let names: Vec<_> =
+            self.listed().iter().filter(is_unkeyed).map(|each| &*each.name).collect();
+        (!names.is_empty()).then(|| {
+            format!(
+                "a retry with no message id runs these again, since they have no key: {}",
+                names.join(", ")
+            )
+        })
+    }
+
     pub fn listed(&self) -> &[Capability] {
         self.capabilities.as_deref().unwrap_or_default()
     }
@@ -259,9 +302,9 @@ impl Capability {
         self.bases().iter().any(|base| !base.path.is_root() && path.is_within(&base.path))
     }
 
-    /// Whether `path` is one of its exact paths, letter for letter.
-    pub fn spells(&self, path: &str) -> bool {
-        self.bases().iter().any(|base| base.is_exact && base.is_spelled(path))
+    /// Whether `path` is one of its exact paths.
+    pub fn is_at(&self, path: &RoutePath) -> bool {
+        self.bases().iter().any(|base| base.is_exact && base.path == *path)
     }
 
     fn bases(&self) -> &[Base] {

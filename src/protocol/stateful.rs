@@ -12,6 +12,14 @@ pub const SESSION_PATH: &str = "/.agent-reach/session";
 pub const REPLAY_PATH: &str = "/.agent-reach/replay";
 pub const CALL_PATH: &str = "/.agent-reach/call";
 
+/// More that can be asked of calls. They are queries on that path, which an older sidecar also
+/// keeps from its agent.
+pub const LIST_ALL: &str = "/.agent-reach/call?list";
+pub const LIST_RUNNING: &str = "/.agent-reach/call?list=running";
+pub const LIST_UNKNOWN: &str = "/.agent-reach/call?list=unknown";
+pub const SETTLE_RAN: &str = "/.agent-reach/call?ran=true";
+pub const SETTLE_NOT_RUN: &str = "/.agent-reach/call?ran=false";
+
 /// Asks which replica owns the task or conversation whose digest is the query.
 pub const OWNER_PATH: &str = "/.well-known/agent-reach/a2a-owner";
 
@@ -38,12 +46,35 @@ pub struct Owner {
     pub shared: bool,
 }
 
+/// The answer to a listing. Its calls stay JSON, so that a newer sidecar's fields are passed on.
+#[derive(Default, Serialize, Deserialize)]
+pub struct CallList {
+    pub calls: Vec<serde_json::Value>,
+    pub truncated: bool,
+}
+
+/// The target that lists the calls which `query` asks for.
+pub fn list_target(query: Option<&str>) -> Result<&'static str, Problem> {
+    match query.unwrap_or_default() {
+        "" | "state=" => Ok(LIST_ALL),
+        "state=running" => Ok(LIST_RUNNING),
+        "state=unknown" => Ok(LIST_UNKNOWN),
+        other => {
+            let detail =
+                format!("unknown filter {}: use state=unknown or state=running", excerpt(other));
+            Err(Problem::refusal(Code::BadRequest, detail))
+        }
+    }
+}
+
 /// Whether the called sidecar records the message id before delivery.
 pub fn records_id(intent: Option<Intent>, message: &MessageId, fields: &HeaderMap) -> bool {
-    intent.is_some_and(Intent::has_side_effect)
-        || !message.is_generated()
-        || prefers_async(fields)
-        || fields.contains_key(headers::CALLBACK)
+    intent.is_some_and(Intent::has_side_effect) || !message.is_generated() || is_deferred(fields)
+}
+
+/// Whether the result is to be polled for, or posted to the caller.
+pub fn is_deferred(fields: &HeaderMap) -> bool {
+    prefers_async(fields) || fields.contains_key(headers::CALLBACK)
 }
 
 pub fn is_lookup(path: &RoutePath) -> bool {

@@ -40,7 +40,7 @@ pub struct Record {
     /// Of the keys and roots that the instance holds.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub fingerprints: BTreeMap<String, String>,
-    /// Names the store of claims. Replicas that name the same one share their claims.
+    /// Replicas that name the same store share their idempotency records.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub store_id: Option<String>,
     /// Which stretch of that store's data the instance knows. A loss begins another.

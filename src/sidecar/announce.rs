@@ -18,12 +18,12 @@ impl Sidecar {
         let mut record = Record {
             reach_addr,
             health_addr,
-            store_id: self.store.id(),
             ..Record::new(&settings.agent.name()?, &settings.agent.instance)
         };
         let (mut health, mut active) = (agent.health.clone(), agent.active.clone());
         let (identity, draining) = (self.identity.clone(), self.drain.asked.clone());
         let mut standing = self.store.standing();
+        let store_id = self.store.id();
         let (records, receiver) = watch::channel(None);
         tokio::spawn(async move {
             let mut changes = identity.changes();
@@ -40,6 +40,10 @@ impl Sidecar {
                 (record.weight, record.backlog, record.last_pause_ms) =
                     (now.weight, now.backlog, now.last_pause_ms);
                 record.reason = now.reason;
+                // A caller resends a write to an instance that names its store, trusting the id.
+                let ignores_ids =
+                    record.profile.as_ref().is_some_and(|own| own.ignores_message_ids());
+                record.store_id = store_id.clone().filter(|_| !ignores_ids);
                 record.fingerprints = identity.fingerprints();
                 let store = *standing.borrow_and_update();
                 (record.store_epoch, record.store_lost_at) = (store.epoch, store.lost_at);

@@ -177,6 +177,7 @@ impl Sidecar {
         );
         port.spawn_on(self.outbound.clone().post_callbacks(stop.clone()), data);
         self.watch_store(registry, data);
+        data.spawn(stop.clone().run_until_cancelled_owned(inbound.clone().count_unknown()));
         Ok(Serving { inbound, profiles, registration, stop, port })
     }
 

@@ -108,7 +108,6 @@ impl Sources {
         let legacy_headers = described.is_some_and(|described| described.legacy_headers);
         Some(ActiveProfile {
             contracts: Contracts::of(&profile),
-            locks_contexts: profile.listed().iter().any(|capability| capability.exclusive),
             profile: Arc::new(profile),
             legacy_headers,
         })

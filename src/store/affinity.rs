@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     Store, StoreError,
     batch::{Batch, Op, Replies, Test},
-    digest, encode, idempotency,
+    digest, encode,
+    record::DAY,
 };
 use crate::protocol::ContextId;
 
@@ -56,10 +57,15 @@ impl Store {
         Ok(self.run(batch).await?.record::<Entry>(entry).map(|entry| entry.value))
     }
 
-    /// Keeps `value` for as long as a message id, unless the entry exists. Gives what it then says.
-    pub async fn bind_affinity(&self, name: &[&str], value: &str) -> Result<String, StoreError> {
+    /// Keeps `value` for `life`, unless the entry exists. Gives what it then says.
+    pub async fn bind_affinity(
+        &self,
+        name: &[&str],
+        value: &str,
+        life: Duration,
+    ) -> Result<String, StoreError> {
         let (key, mut batch) = (self.affinity_key(name), Batch::durable());
-        let entry = Op::set(encode(&Entry { value: value.to_owned() }), idempotency::CLAIM_LIFE);
+        let entry = Op::set(encode(&Entry { value: value.to_owned() }), life);
         batch.when([(key.clone(), Test::Absent)], |batch| batch.add(&key, entry));
         let entry = batch.add(key, Op::Get);
         let entry = self.run(batch).await?.record::<Entry>(entry);
@@ -107,7 +113,7 @@ impl Store {
         Ok(slots.into_iter().map(|slot| Some(replies.record::<Entry>(slot)?.value)).collect())
     }
 
-    async fn run_if_any(&self, batch: Batch) -> Result<Replies, StoreError> {
+    pub(super) async fn run_if_any(&self, batch: Batch) -> Result<Replies, StoreError> {
         if batch.steps.is_empty() { Ok(Replies(Vec::new())) } else { self.run(batch).await }
     }
 
@@ -117,8 +123,7 @@ impl Store {
 
     /// A plan that cannot be recorded is not refused: the `execute` after it will be.
     pub async fn record_plan(&self, context: ContextId) {
-        let _ =
-            self.set_affinity(&["plan", &context.to_string()], "", idempotency::CLAIM_LIFE).await;
+        let _ = self.set_affinity(&["plan", &context.to_string()], "", DAY).await;
     }
 
     pub async fn has_plan(&self, context: ContextId) -> Result<bool, StoreError> {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
-use super::{Review, StoreError};
+use super::StoreError;
 
 pub trait Backend: Send + Sync {
     /// Runs all the steps as one, with nothing in between.
@@ -17,6 +17,17 @@ pub trait Backend: Send + Sync {
     fn review(&self) -> BoxFuture<'_, Result<Review, StoreError>> {
         Box::pin(async { Ok(Review::default()) })
     }
+}
+
+/// What Redis's own settings say about at-most-once delivery.
+#[derive(Debug, Default)]
+pub struct Review {
+    /// Each with its remedy.
+    pub weaknesses: Vec<String>,
+    /// Why nodes of a cluster cannot be used.
+    pub out_of_reach: Vec<String>,
+    /// What the promise also rests on, but could not be seen.
+    pub unchecked: Vec<String>,
 }
 
 #[derive(Debug, Default)]

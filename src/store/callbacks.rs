@@ -1,6 +1,6 @@
 //! Both ends of a callback: the called agent's queue, and the calling agent's grant.
 //!
-//! A callback is queued together with its claim, due at the call's deadline, and brought forward
+//! A callback is queued together with its idempotency record, due at the call's deadline, and brought forward
 //! when the call ends. So the caller hears even of a call whose instance died.
 
 use std::time::Duration;
@@ -12,12 +12,14 @@ use super::{
     CallState, Store, StoreError,
     batch::{Batch, Op, Test},
     digest, encode, millis, now_ms,
-    reservation::ANSWER_LIFE,
 };
-use crate::protocol::{AgentName, ContextId};
+use crate::protocol::{AgentName, ContextId, Idempotency};
 
 /// Past this many waiting callbacks, new ones are refused.
 pub(super) const QUEUE_LIMIT: usize = 10_000;
+
+/// How long a callback is tried.
+const TRIED_FOR: Duration = Idempotency::KEEP_ANSWER;
 
 /// Covers the longest call, the hour of retries and the difference between two clocks.
 const LONGEST_LIFE: Duration = Duration::from_secs(90 * 60);
@@ -149,15 +151,15 @@ impl Store {
         callback: &Callback,
         deadline: Duration,
     ) {
-        batch.add(self.key("callback", call), Op::set(unique(callback), deadline + ANSWER_LIFE));
+        batch.add(self.key("callback", call), Op::set(unique(callback), deadline + TRIED_FOR));
         self.schedule(batch, call, deadline);
     }
 
-    /// The result is there: the callback is due, and is tried for as long as the result is kept.
+    /// The result is there: the callback is due.
     pub(super) fn release_callback(&self, batch: &mut Batch, call: &str) {
         let key = self.key("callback", call);
         batch.when([(key.clone(), Test::Present)], |batch| {
-            batch.add(key, Op::Expire { life: ANSWER_LIFE });
+            batch.add(key, Op::Expire { life: TRIED_FOR });
             self.schedule(batch, call, Duration::ZERO);
         });
     }

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::{
     Report, Store, StoreError,
     batch::{Backend, Batch, Op},
-    decode, key_prefix,
+    decode,
+    format::EDGE_KEYS,
+    key_prefix,
     redis::Shards,
     transcript::TranscribedTurn,
 };
@@ -15,10 +17,6 @@ use crate::{
     config::{RedisLogin, StoreSettings},
     protocol::{AgentName, SessionId},
 };
-
-/// Every key that an observer reads.
-pub(super) const EDGE_KEYS: &str = "agent-reach:{*}:edges:*";
-pub(super) const REPLAY_KEYS: &str = "agent-reach:{*}:replay:*";
 
 /// Keys looked at in one step of a scan: few enough that no keyed call waits long behind it.
 const SCAN_STEP: usize = 2000;

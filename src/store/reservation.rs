@@ -1,22 +1,24 @@
 //! The owner's side of an admitted call: recording how it ended, however late.
 //!
 //! Each write here is guarded by the owner's own value and is safe to repeat, so one that fails is
-//! tried again in the background. If it never lands, the claim stays and the outcome is unknown.
+//! tried again in the background. If it never lands, the record stays and the outcome is unknown.
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use tokio::time::{Instant, sleep};
 
 use super::{
     Answer, Store, Transcript, Turn, TurnState,
     backlog::RETRY_FOR,
-    batch::{Batch, Op, Test},
+    batch::{Batch, Op, Slot, Test},
     encode,
-    idempotency::{CLAIM_LIFE, Claim, ClaimState},
+    record::{DAY, Details, LEASE, RECORD, Record, RecordKey, RecordState},
 };
 use crate::protocol::{Code, Problem, SessionId};
 
-pub(super) const ANSWER_LIFE: Duration = Duration::from_secs(3600);
+/// The first and the longest pause between renewals, which is also how soon a cancel is seen.
+const RENEWALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
 
 /// Permission to deliver one call.
 pub struct Reservation {
@@ -28,11 +30,18 @@ pub struct Reservation {
 /// How a call ended.
 #[derive(Clone, Debug)]
 pub enum Outcome {
-    /// With the answer, if it can be kept. Only a 4xx frees the claim.
+    /// With the answer, if it can be kept. A 4xx frees the key.
     Answered {
         status: u16,
         answer: Option<Answer>,
     },
+    /// Any other answer which says that nothing happened, and so frees the key too.
+    Declined {
+        status: u16,
+        answer: Option<Answer>,
+    },
+    /// It stays the answer for this target, and the key is free for the one that it names.
+    Redirected(Answer),
     /// The agent provably never got it. The answer is for a caller that was told to poll.
     NotDelivered(Option<Answer>),
     Unknown,
@@ -41,9 +50,36 @@ pub enum Outcome {
 impl Outcome {
     pub fn turn_state(&self) -> TurnState {
         match self {
-            Self::Answered { .. } => TurnState::Answered,
             Self::NotDelivered(_) => TurnState::NotDelivered,
             Self::Unknown => TurnState::Interrupted,
+            _ => TurnState::Answered,
+        }
+    }
+
+    fn status(&self) -> Option<u16> {
+        match self {
+            Self::Answered { status, .. } | Self::Declined { status, .. } => Some(*status),
+            Self::Redirected(answer) => Some(answer.status.as_u16()),
+            Self::NotDelivered(_) | Self::Unknown => None,
+        }
+    }
+
+    fn answer(&self) -> Option<&Answer> {
+        match self {
+            Self::Answered { answer, .. } | Self::Declined { answer, .. } => answer.as_ref(),
+            Self::NotDelivered(answer) => answer.as_ref(),
+            Self::Redirected(answer) => Some(answer),
+            Self::Unknown => None,
+        }
+    }
+
+    /// What the record becomes. `None` if its key is freed.
+    fn state(&self) -> Option<RecordState> {
+        match self {
+            Self::Answered { status: 400..500, .. } => None,
+            Self::Answered { .. } => Some(RecordState::Answered),
+            Self::Declined { .. } | Self::Redirected(_) | Self::NotDelivered(_) => None,
+            Self::Unknown => Some(RecordState::Unknown),
         }
     }
 }
@@ -51,22 +87,24 @@ impl Outcome {
 #[derive(Default)]
 pub(super) struct Held {
     pub owner: Bytes,
-    pub claim: Option<HeldClaim>,
+    pub records: Vec<HeldRecord>,
     pub lock: Option<String>,
     pub session: Option<(String, SessionId, Turn)>,
 }
 
-pub(super) struct HeldClaim {
-    pub call: String,
-    pub record: Claim,
+#[derive(Clone)]
+pub(super) struct HeldRecord {
+    pub key: RecordKey,
+    pub record: Record,
     pub stored: Bytes,
+    pub deadline: Instant,
     pub once: Option<String>,
     pub has_callback: bool,
 }
 
 impl Reservation {
-    /// A lock outlives its owner by at most this long.
-    pub const LOCK_LIFE: Duration = Duration::from_secs(15);
+    /// A lease or a lock outlives its owner by at most this long.
+    pub const LEASE: Duration = Duration::from_secs(15);
 
     pub(super) fn new(store: Store, held: Held, turn: Option<u64>) -> Self {
         Self { store, held, turn }
@@ -77,50 +115,67 @@ impl Reservation {
         self.turn
     }
 
-    /// Whether nothing is left to record.
-    pub fn is_spent(&self) -> bool {
-        self.held.claim.is_none() && self.held.lock.is_none() && self.held.session.is_none()
+    /// Takes on the record of a preliminary admission, which then ends as this call does.
+    pub fn absorb(&mut self, preliminary: Self) {
+        self.held.records.extend(preliminary.held.records);
     }
 
-    /// Keeps the context locked for as long as it is polled.
-    pub fn keep_locked(&self) -> impl Future<Output = std::convert::Infallible> + use<> {
-        let (store, lock, owner) =
-            (self.store.clone(), self.held.lock.clone(), self.held.owner.clone());
+    /// Whether nothing is left to record.
+    pub fn is_spent(&self) -> bool {
+        self.held.records.is_empty() && self.held.lock.is_none() && self.held.session.is_none()
+    }
+
+    pub fn holds_lock(&self) -> bool {
+        self.held.lock.is_some()
+    }
+
+    /// Renews the leases and the lock for as long as it is polled. It ends if the call is cancelled.
+    pub fn keep_alive(&self) -> impl Future<Output = ()> + use<> {
+        let (store, mut records) = (self.store.clone(), self.held.records.clone());
+        let (lock, owner, began) =
+            (self.held.lock.clone(), self.held.owner.clone(), Instant::now());
         async move {
-            let Some(lock) = lock else { return std::future::pending().await };
-            loop {
-                tokio::time::sleep(Self::LOCK_LIFE / 3).await;
+            while lock.is_some() || !records.is_empty() {
+                sleep((began.elapsed() / 4).clamp(RENEWALS.0, RENEWALS.1)).await;
+                records.retain(|own| Instant::now() < own.deadline);
                 let mut batch = Batch::default();
-                batch.when([(lock.clone(), Test::Equals(owner.clone()))], |batch| {
-                    batch.add(&lock, Op::Expire { life: Self::LOCK_LIFE })
-                });
+                if let Some(lock) = &lock {
+                    batch.when([(lock.clone(), Test::Equals(owner.clone()))], |batch| {
+                        batch.add(lock, Op::Expire { life: Self::LEASE })
+                    });
+                }
+                let seen: Vec<_> =
+                    records.iter().map(|own| own.renew(&store, &mut batch)).collect();
                 // A failure is logged where it happens, and there are two more tries in hand.
-                let _ = store.run(batch).await;
+                let Ok(replies) = store.run_if_any(batch).await else { continue };
+                let is_cancelled = |(own, slot): (&HeldRecord, Slot)| {
+                    replies.value(slot) == Some(&encode(&own.record.cancelled()))
+                };
+                if records.iter().zip(seen).any(is_cancelled) {
+                    return;
+                }
             }
+            std::future::pending().await
         }
     }
 
-    /// Settles the claim alone, for a stream: its lock and its turn last until it ends.
+    /// Settles the records alone, for a stream: its lock and its turn last until it ends.
     pub async fn settle(&mut self, outcome: &Outcome) {
         let mut batch = Batch::default();
-        let has_callback = self.settle_claim(&mut batch, outcome);
+        let has_callback = self.settle_records(&mut batch, outcome);
         self.write(batch, has_callback).await;
     }
 
     /// Records the end of the call, in one round trip.
-    pub async fn finish(mut self, outcome: &Outcome, replay: Option<Transcript>) {
+    pub async fn finish(mut self, outcome: &Outcome, transcript: Option<Transcript>) {
         let mut batch = Batch::default();
-        let has_callback = self.settle_claim(&mut batch, outcome);
+        let has_callback = self.settle_records(&mut batch, outcome);
         self.unlock(&mut batch);
         if let Some(((scope, id, turn), number)) = self.held.session.take().zip(self.turn) {
-            let status = match outcome {
-                Outcome::Answered { status, .. } => Some(*status),
-                Outcome::NotDelivered(_) | Outcome::Unknown => None,
-            };
-            let turn = turn.ended(number, outcome.turn_state(), status);
+            let turn = turn.ended(number, outcome.turn_state(), outcome.status());
             self.store.end_turn(&mut batch, &scope, &id, &turn);
-            if let Some(replay) = replay {
-                self.store.keep_transcript(&mut batch, &scope, &id, turn, replay);
+            if let Some(transcript) = transcript {
+                self.store.keep_transcript(&mut batch, &scope, &id, turn, transcript);
             }
         }
         self.write(batch, has_callback).await;
@@ -136,81 +191,130 @@ impl Reservation {
     /// Undoes an admission that may or may not have been stored, and whose call was never
     /// delivered. It could also still be on its way, so a mark is left that will turn it back.
     pub(super) fn abandon(mut self) {
-        if self.held.claim.is_none() && self.held.lock.is_none() {
+        if self.held.records.is_empty() && self.held.lock.is_none() {
             return;
         }
         let mut batch = Batch::default();
-        self.settle_claim(&mut batch, &Outcome::NotDelivered(None));
+        self.settle_records(&mut batch, &Outcome::NotDelivered(None));
         self.unlock(&mut batch);
         batch.add(self.store.withdrawal(&self.held), Op::cache(Bytes::new(), RETRY_FOR));
         self.store.write_later(Arc::new(batch));
     }
 
-    /// Returns whether the claim has a callback.
-    fn settle_claim(&mut self, batch: &mut Batch, outcome: &Outcome) -> bool {
-        let Some(claim) = self.held.claim.take() else { return false };
-        let (store, owner) = (&self.store, &self.held.owner);
-        let key = store.key("claim", &claim.call);
-        let (kept, answer) = match outcome {
-            Outcome::Answered { status: 400..500, answer } => (None, answer.as_ref()),
-            Outcome::Answered { status, answer } => {
-                (Some((ClaimState::Answered, Some(*status))), answer.as_ref())
-            }
-            Outcome::NotDelivered(answer) => (None, answer.as_ref()),
-            Outcome::Unknown => (Some((ClaimState::Unknown, None)), None),
-        };
-        batch.durable = true;
-        // First, since a store that is full lets a batch through if it begins by deleting.
-        let deadline = store.key("deadline", &claim.call);
-        batch.when([(deadline.clone(), Test::Equals(owner.clone()))], |batch| {
-            batch.add(deadline, Op::Delete)
-        });
-        if kept.is_some() {
-            // If the store lost the claim while the call ran, this is the last chance to mend that.
-            batch.when([(key.clone(), Test::Absent)], |batch| {
-                batch.add(&key, Op::set(claim.stored.clone(), CLAIM_LIFE))
-            });
-        }
-        batch.when([(key.clone(), Test::Equals(claim.stored.clone()))], |batch| {
-            batch.add(&key, Op::Delete);
-            if let Some((state, status)) = kept {
-                let record = encode(&Claim { state, status, ..claim.record });
-                batch.add(&key, Op::set(record, CLAIM_LIFE));
-            } else if let Some(once) = claim.once {
-                batch.when([(once.clone(), Test::Equals(owner.clone()))], |batch| {
-                    batch.add(once, Op::Delete)
-                });
-            }
-            let publish = |batch: &mut Batch, answer: Option<&Answer>| {
-                if let Some(answer) = answer {
-                    let key = store.key("answer", &claim.call);
-                    batch.add(key, Op::cache(answer.encode(), ANSWER_LIFE));
-                }
-                if claim.has_callback {
-                    store.release_callback(batch, &claim.call);
-                }
-            };
-            if !matches!(outcome, Outcome::NotDelivered(None)) {
-                return publish(batch, answer);
-            }
-            // The owner's caller hears of this directly. A duplicate may have left to poll.
-            let followed = store.key("followed", &claim.call);
-            batch.when([(followed.clone(), Test::Present)], |batch| {
-                let detail = "the call could not be delivered: send it again with the same id";
-                publish(batch, Some(&Problem::refusal(Code::Unavailable, detail).into()));
-            });
-            if claim.has_callback {
-                let drop_callback = |batch: &mut Batch| store.drop_callback(batch, &claim.call);
-                batch.when([(followed, Test::Absent)], drop_callback);
-            }
-        });
-        claim.has_callback
+    /// Returns whether there is a callback.
+    fn settle_records(&mut self, batch: &mut Batch, outcome: &Outcome) -> bool {
+        let records = std::mem::take(&mut self.held.records);
+        records.iter().for_each(|own| own.settle(&self.store, batch, outcome));
+        records.iter().any(|own| own.has_callback)
     }
 
     fn unlock(&self, batch: &mut Batch) {
         if let Some(lock) = &self.held.lock {
             let mine = Test::Equals(self.held.owner.clone());
             batch.when([(lock.clone(), mine)], |batch| batch.add(lock, Op::Delete));
+        }
+    }
+}
+
+impl HeldRecord {
+    pub fn life_if_unknown(&self) -> Duration {
+        self.key.within.max(DAY) + self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// Returns where the record will be read.
+    fn renew(&self, store: &Store, batch: &mut Batch) -> Slot {
+        let (key, lease) = (store.key(RECORD, &self.key.name), store.key(LEASE, &self.key.name));
+        let life = self.deadline.saturating_duration_since(Instant::now()).min(Reservation::LEASE);
+        batch.when([(key.clone(), Test::Equals(self.stored.clone()))], |batch| {
+            // A store that is full still takes the first. The second is for a lease that has lapsed.
+            batch.add(&lease, Op::Expire { life });
+            batch.when([(lease.clone(), Test::Absent)], |batch| {
+                batch.add(&lease, Op::set(self.record.owner.clone().into(), life))
+            });
+        });
+        batch.add(key, Op::Get)
+    }
+
+    fn settle(&self, store: &Store, batch: &mut Batch, outcome: &Outcome) {
+        let (key, state) = (store.key(RECORD, &self.key.name), outcome.state());
+        let delete_own = |batch: &mut Batch, key: String| {
+            let own = Test::Equals(self.record.owner.clone().into());
+            batch.when([(key.clone(), own)], |batch| batch.add(key, Op::Delete));
+        };
+        batch.durable = true;
+        // First, since a store that is full lets a batch through if it begins by deleting.
+        delete_own(batch, store.key(LEASE, &self.key.name));
+        if state.is_some() {
+            // If the store lost the record while the call ran, this is the last chance to mend that.
+            batch.when([(key.clone(), Test::Absent)], |batch| {
+                batch.add(&key, Op::set(self.stored.clone(), self.life_if_unknown()))
+            });
+        }
+        batch.when([(key.clone(), Test::Equals(self.stored.clone()))], |batch| {
+            self.replace(store, batch, state, outcome.status());
+            if let Some(once) = self.once.clone().filter(|_| state.is_none()) {
+                delete_own(batch, once);
+            }
+            if let Outcome::Redirected(answer) = outcome {
+                batch.add(store.redirect(&self.key), Op::set(answer.encode(), self.key.within));
+            }
+            self.publish(store, batch, outcome);
+        });
+        if self.record.details.is_some() {
+            // A call that was cancelled never runs again, however it ended.
+            batch.when([(key, Test::Equals(encode(&self.record.cancelled())))], |batch| {
+                self.replace(store, batch, state.or(Some(RecordState::Unknown)), outcome.status());
+                self.publish(store, batch, &Outcome::Unknown);
+            });
+        }
+    }
+
+    fn replace(
+        &self,
+        store: &Store,
+        batch: &mut Batch,
+        state: Option<RecordState>,
+        status: Option<u16>,
+    ) {
+        let (key, is_unknown) =
+            (store.key(RECORD, &self.key.name), state == Some(RecordState::Unknown));
+        batch.add(&key, Op::Delete);
+        if let Some(details) = self.record.details.as_ref().filter(|_| !is_unknown) {
+            store.unlist_call(batch, &self.key.name, details);
+        }
+        let Some(state) = state else { return };
+        let details = self.record.details.clone().filter(|_| is_unknown);
+        let details = details.map(|details| Details { ended: true, ..details });
+        let record = Record { state, status, details, ..self.record.clone() };
+        let life = if is_unknown { self.key.within.max(DAY) } else { self.key.within };
+        batch.add(key, Op::set(encode(&record), life));
+    }
+
+    /// Leaves the answer for duplicates, for polling and for the callback.
+    fn publish(&self, store: &Store, batch: &mut Batch, outcome: &Outcome) {
+        let name = &self.key.name;
+        let publish = |batch: &mut Batch, answer: Option<&Answer>| {
+            if let Some(answer) = answer.filter(|_| !self.key.keep_answer.is_zero()) {
+                batch.add(
+                    store.key("answer", name),
+                    Op::cache(answer.encode(), self.key.keep_answer),
+                );
+            }
+            if self.has_callback {
+                store.release_callback(batch, name);
+            }
+        };
+        if !matches!(outcome, Outcome::NotDelivered(None)) {
+            return publish(batch, outcome.answer());
+        }
+        // The owner's caller hears of this directly. A duplicate may have left to poll.
+        let followed = store.key("followed", name);
+        batch.when([(followed.clone(), Test::Present)], |batch| {
+            let detail = "the call could not be delivered: send it again with the same id";
+            publish(batch, Some(&Problem::refusal(Code::Unavailable, detail).into()));
+        });
+        if self.has_callback {
+            batch.when([(followed, Test::Absent)], |batch| store.drop_callback(batch, name));
         }
     }
 }

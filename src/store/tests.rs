@@ -1,8 +1,12 @@
 //! One suite for both backends. The Redis half needs `redis-server`, and runs as the confined user
 //! that the issuer would make, so it also proves that user's list of commands.
 
-use std::process::{Child, Command, Stdio};
+use std::{
+    process::{Child, Command, Stdio},
+    time::Duration,
+};
 
+use bytes::Bytes;
 use http::StatusCode;
 use proptest::{collection::vec, prelude::*};
 
@@ -36,9 +40,9 @@ macro_rules! on_both {
 on_both! {
     of_many_racing_duplicates_one_runs_and_the_rest_get_its_answer,
     an_id_belongs_to_one_request_of_one_caller,
-    only_a_refusal_or_non_delivery_frees_a_claim,
-    a_claim_is_never_taken_over_but_may_be_finished_late,
-    an_unreadable_claim_is_not_run_again,
+    only_a_refusal_or_non_delivery_frees_a_key,
+    a_record_is_never_taken_over_but_may_be_finished_late,
+    an_unreadable_record_is_not_run_again,
     execute_once_holds_per_caller_context_and_capability,
     a_context_is_locked_until_its_call_ends,
     a_session_counts_past_what_it_keeps,
@@ -47,6 +51,8 @@ on_both! {
     a_grant_is_for_one_callee_one_path_and_one_acceptance,
     a_duplicate_that_left_to_poll_hears_that_the_call_was_not_delivered,
     affinity_entries_expire,
+    an_unknown_outcome_is_listed_until_it_is_settled,
+    a_cancelled_call_stops_and_never_runs_again,
 }
 
 struct Server {
@@ -100,17 +106,30 @@ fn agent(id: &str) -> AgentName {
     AgentName::new("demo", id).unwrap()
 }
 
+fn key(scope: &str, id: &str, meaning: &str) -> Option<RecordKey> {
+    Some(RecordKey {
+        name: RecordKey::name_of(scope, id),
+        meaning: meaning.into(),
+        fingerprint: meaning.into(),
+        holder: None,
+        target: "/".into(),
+        within: 24 * 60 * MINUTE,
+        keep_answer: 60 * MINUTE,
+        details: Some(Details { scope: scope.into(), message_id: id.into(), ..Details::default() }),
+    })
+}
+
 fn call(id: &str) -> Entry {
     Entry {
         scope: "demo/buyer".into(),
-        message_id: id.parse().unwrap(),
         context: "7c9e6679-7425-40de-944b-e07fc1f90ae7".parse().unwrap(),
         timeout: MINUTE,
-        fingerprint: Some("order".into()),
+        key: key("demo/buyer", id, "order"),
         once: None,
         exclusive: false,
         session: None,
         callback: None,
+        is_preliminary: false,
     }
 }
 
@@ -120,8 +139,8 @@ fn session() -> SessionId {
 
 fn turn(id: &str) -> Entry {
     let call = call(id);
-    let turn = Turn::begin(&call.message_id, call.context, "shop-0", MINUTE);
-    Entry { fingerprint: None, session: Some((session(), turn)), ..call }
+    let turn = Turn::begin(&id.parse().unwrap(), call.context, "shop-0", MINUTE);
+    Entry { key: None, session: Some((session(), turn)), ..call }
 }
 
 fn answer(status: u16) -> Answer {
@@ -166,13 +185,13 @@ async fn of_many_racing_duplicates_one_runs_and_the_rest_get_its_answer(store: S
 
 async fn an_id_belongs_to_one_request_of_one_caller(store: Store) {
     reservation(&store, &call("m")).await.finish(&answered(200), None).await;
-    let changed = Entry { fingerprint: Some("refund".into()), ..call("m") };
+    let changed = Entry { key: key("demo/buyer", "m", "refund"), ..call("m") };
     assert!(matches!(store.admit(&changed).await, Ok(Admission::Reused)));
-    assert_eq!(store.call_state("demo/other", &changed.message_id).await.unwrap(), None);
-    reservation(&store, &Entry { scope: "demo/other".into(), ..changed }).await;
+    assert_eq!(store.call_state("demo/other", &"m".parse().unwrap()).await.unwrap(), None);
+    reservation(&store, &Entry { key: key("demo/other", "m", "refund"), ..changed }).await;
 }
 
-async fn only_a_refusal_or_non_delivery_frees_a_claim(store: Store) {
+async fn only_a_refusal_or_non_delivery_frees_a_key(store: Store) {
     let cases = [
         (answered(422), None),
         (Outcome::NotDelivered(None), None),
@@ -187,7 +206,7 @@ async fn only_a_refusal_or_non_delivery_frees_a_claim(store: Store) {
     }
 }
 
-async fn a_claim_is_never_taken_over_but_may_be_finished_late(store: Store) {
+async fn a_record_is_never_taken_over_but_may_be_finished_late(store: Store) {
     let entry = Entry { timeout: Duration::ZERO, ..call("m") };
     let slow = reservation(&store, &entry).await;
     until(async || duplicate(&store, &entry).await.unwrap() == CallState::Unknown).await;
@@ -195,7 +214,7 @@ async fn a_claim_is_never_taken_over_but_may_be_finished_late(store: Store) {
     assert_eq!(duplicate(&store, &entry).await, Some(CallState::Answered(answer(200).into())));
 }
 
-async fn an_unreadable_claim_is_not_run_again(store: Store) {
+async fn an_unreadable_record_is_not_run_again(store: Store) {
     let fields = r#""owner":"o","fingerprint":"order","state":"answered","status":204,"more":1"#;
     for (stored, expected) in [
         (format!(r#"{{"format":1,{fields}}}"#), CallState::Executed(204)),
@@ -304,13 +323,54 @@ async fn a_grant_is_for_one_callee_one_path_and_one_acceptance(store: Store) {
 async fn a_duplicate_that_left_to_poll_hears_that_the_call_was_not_delivered(store: Store) {
     for leaves in [true, false] {
         let (entry, owner) = (call("m"), reservation(&store, &call("m")).await);
-        let state = store.follow(&entry.scope, &entry.message_id, leaves).await.unwrap();
+        let state = store.follow(&entry.key.unwrap().name, leaves).await.unwrap();
         assert_eq!(state, Some(CallState::Running));
         owner.finish(&Outcome::NotDelivered(None), None).await;
-        let state = store.call_state(&entry.scope, &entry.message_id).await.unwrap();
-        let status = state.map(|state| state.into_answer("m").unwrap().status.as_u16());
+        let state = store.call_state(&entry.scope, &"m".parse().unwrap()).await.unwrap();
+        let status = state.map(|state| state.into_answer().unwrap().status.as_u16());
         assert_eq!(status, leaves.then_some(503));
     }
+}
+
+async fn an_unknown_outcome_is_listed_until_it_is_settled(store: Store) {
+    let pay = |id| Entry { once: Some(format!("pay {id}")), ..call(id) };
+    reservation(&store, &pay("answered")).await.finish(&answered(200), None).await;
+    for (id, ran, expected) in [("a", true, Some(CallState::Executed(0))), ("b", false, None)] {
+        reservation(&store, &pay(id)).await.finish(&Outcome::Unknown, None).await;
+        let others = Selection { scope: Some("demo/other"), id: None };
+        assert!(store.unsettled(others).await.unwrap().is_empty());
+        let listed = store.unsettled(Selection::default()).await.unwrap();
+        let [call] = &listed[..] else { panic!("{} are listed", listed.len()) };
+        assert!(call.details.message_id == id && call.is_over() && !call.is_running);
+        assert!(store.settle(call, ran).await.unwrap() && !store.settle(call, !ran).await.unwrap());
+        assert_eq!(duplicate(&store, &pay(id)).await, expected);
+    }
+}
+
+async fn a_cancelled_call_stops_and_never_runs_again(store: Store) {
+    let owner = reservation(&store, &call("m")).await;
+    let listed =
+        async || store.unsettled(Selection { id: Some("m"), scope: None }).await.unwrap().remove(0);
+    assert!(listed().await.is_running && store.cancel(&listed().await).await.unwrap());
+    assert!(!listed().await.is_over());
+    tokio::time::timeout(MINUTE, owner.keep_alive()).await.unwrap();
+    owner.finish(&Outcome::NotDelivered(None), None).await;
+    assert!(listed().await.is_over());
+    assert_eq!(duplicate(&store, &call("m")).await, Some(CallState::Unknown));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_runs_for_as_long_as_its_owner_renews_its_lease() {
+    let (store, entry) =
+        (Store::shared_memory(&agent("shop")), Entry { timeout: 15 * MINUTE, ..call("m") });
+    let owner = reservation(&store, &entry).await;
+    for _ in 0..2 {
+        let _ = tokio::time::timeout(MINUTE, owner.keep_alive()).await;
+        assert_eq!(duplicate(&store, &entry).await, Some(CallState::Running));
+        tokio::time::advance(Duration::from_secs(16)).await;
+        assert_eq!(duplicate(&store, &entry).await, Some(CallState::Unknown));
+    }
+    assert!(!store.unsettled(Selection::default()).await.unwrap()[0].is_over());
 }
 
 async fn affinity_entries_expire(store: Store) {
@@ -328,11 +388,11 @@ async fn an_agents_user_cannot_reach_another_agents_keys() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn full_memory_drops_answers_and_refuses_claims_but_forgets_none() {
+async fn full_memory_drops_answers_and_refuses_keyed_calls_but_forgets_none() {
     let settings =
         StoreSettings { memory_limit: bytesize::ByteSize::kib(64), ..Default::default() };
     let store = Store::start(&settings, &agent("shop"), None).unwrap();
-    store.bind_affinity(&["provider"], "first").await.unwrap();
+    store.bind_affinity(&["provider"], "first", 24 * 60 * MINUTE).await.unwrap();
     let mut made = 0;
     while let Ok(Admission::Granted(reservation)) = store.admit(&call(&made.to_string())).await {
         reservation.finish(&answered(200), None).await;
@@ -343,7 +403,7 @@ async fn full_memory_drops_answers_and_refuses_claims_but_forgets_none() {
     for id in 0..made {
         assert!(duplicate(&store, &call(&id.to_string())).await.is_some());
     }
-    assert_eq!(store.bind_affinity(&["provider"], "second").await.unwrap(), "first");
+    assert_eq!(store.bind_affinity(&["provider"], "second", MINUTE).await.unwrap(), "first");
     tokio::time::advance(24 * 60 * MINUTE).await;
     reservation(&store, &call("0")).await;
 }
@@ -351,11 +411,11 @@ async fn full_memory_drops_answers_and_refuses_claims_but_forgets_none() {
 #[tokio::test(start_paused = true)]
 async fn answers_last_an_hour_sessions_half_of_one_and_locks_as_long_as_their_owner() {
     let store = Store::shared_memory(&agent("shop"));
-    let entry = Entry { fingerprint: Some("order".into()), ..turn("m") };
+    let entry = Entry { key: call("m").key, ..turn("m") };
     reservation(&store, &entry).await.finish(&answered(200), None).await;
     let edit = |id| Entry { exclusive: true, ..call(id) };
     let owner = reservation(&store, &edit("long")).await;
-    let _ = tokio::time::timeout(31 * MINUTE, owner.keep_locked()).await;
+    let _ = tokio::time::timeout(31 * MINUTE, owner.keep_alive()).await;
     assert!(matches!(store.admit(&edit("next")).await, Ok(Admission::ContextLocked)));
     assert_eq!(store.snapshot("demo/buyer", &session()).await.unwrap(), None);
     assert!(matches!(duplicate(&store, &entry).await, Some(CallState::Answered(_))));

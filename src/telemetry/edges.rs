@@ -102,9 +102,12 @@ impl Traffic {
             return;
         }
         let code = mishap.problem.map(|problem| problem.code);
-        // These two are 4xx, but no fault of the request.
+        // These are 4xx, but no fault of the request.
         let failed = mishap.status >= 500
-            || matches!(code, Some(Code::AgentNotFound | Code::SignatureInvalid));
+            || matches!(
+                code,
+                Some(Code::AgentNotFound | Code::SignatureInvalid | Code::OutcomeUnknown)
+            );
         let edge = self.edges.entry(mishap.to.clone()).or_default();
         edge.calls += u64::from(!mishap.exists);
         edge.failed += u64::from(failed);

@@ -47,6 +47,11 @@ pub fn audit(line: &impl Serialize) {
     });
 }
 
+/// Resolves once the audit lines so far would outlive this process.
+pub async fn audit_written() {
+    AUDIT.written().await;
+}
+
 /// Lines lost to a reader that had stopped reading, for each output.
 pub fn dropped() -> [(&'static str, u64); 2] {
     [("log", LOG.dropped()), ("audit", AUDIT.dropped())]

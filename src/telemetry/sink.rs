@@ -4,10 +4,11 @@
 use std::{
     io::Write,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::{Condvar, Mutex};
+use tokio::sync::oneshot;
 
 /// Several thousand audit lines.
 const CAPACITY: usize = 2 << 20;
@@ -15,23 +16,34 @@ const CAPACITY: usize = 2 << 20;
 /// The pause between writes, so that a busy sidecar makes one system call for many lines.
 const GATHER: Duration = Duration::from_millis(10);
 
+/// A write that takes longer means that the reader has stopped reading.
+const STUCK_AFTER: Duration = Duration::from_secs(1);
+
 pub struct Sink {
     queue: Mutex<Queue>,
     filled: Condvar,
+    awaited: Condvar,
     emptied: Condvar,
     dropped: AtomicU64,
 }
 
 struct Queue {
     lines: Vec<u8>,
-    writing: bool,
+    writing_since: Option<Instant>,
+    /// Each is dropped once the lines so far have been written.
+    waiting: Vec<oneshot::Sender<()>>,
 }
 
 impl Sink {
     pub const fn new() -> Self {
         Self {
-            queue: Mutex::new(Queue { lines: Vec::new(), writing: false }),
+            queue: Mutex::new(Queue {
+                lines: Vec::new(),
+                writing_since: None,
+                waiting: Vec::new(),
+            }),
             filled: Condvar::new(),
+            awaited: Condvar::new(),
             emptied: Condvar::new(),
             dropped: AtomicU64::new(0),
         }
@@ -48,6 +60,21 @@ impl Sink {
         self.filled.notify_one();
     }
 
+    /// Resolves once the lines so far have left the process, or the reader proves to be stuck.
+    pub async fn written(&self) {
+        let (sender, written) = oneshot::channel();
+        {
+            let mut queue = self.queue.lock();
+            if queue.writing_since.is_some_and(|since| since.elapsed() > STUCK_AFTER) {
+                return;
+            }
+            queue.waiting.push(sender);
+        }
+        self.filled.notify_one();
+        self.awaited.notify_one();
+        let _ = tokio::time::timeout(STUCK_AFTER, written).await;
+    }
+
     pub fn dropped(&self) -> u64 {
         self.dropped.load(Relaxed)
     }
@@ -57,11 +84,14 @@ impl Sink {
         let mut batch = Vec::new();
         loop {
             let mut queue = self.queue.lock();
-            queue.writing = false;
+            queue.writing_since = None;
             self.emptied.notify_all();
-            self.filled.wait_while(&mut queue, |queue| queue.lines.is_empty());
+            self.awaited.wait_while_for(&mut queue, |queue| queue.waiting.is_empty(), GATHER);
+            self.filled
+                .wait_while(&mut queue, |queue| queue.lines.is_empty() && queue.waiting.is_empty());
             std::mem::swap(&mut queue.lines, &mut batch);
-            queue.writing = true;
+            let _waiting = std::mem::take(&mut queue.waiting);
+            queue.writing_since = Some(Instant::now());
             drop(queue);
             if output.write_all(&batch).and_then(|()| output.flush()).is_err() {
                 self.dropped
@@ -69,13 +99,12 @@ impl Sink {
             }
             batch.clear();
             batch.shrink_to(CAPACITY / 16);
-            std::thread::sleep(GATHER);
         }
     }
 
     /// Waits until all is written, or for `patience`.
     pub fn flush(&self, patience: Duration) {
-        let busy = |queue: &mut Queue| queue.writing || !queue.lines.is_empty();
+        let busy = |queue: &mut Queue| queue.writing_since.is_some() || !queue.lines.is_empty();
         self.emptied.wait_while_for(&mut self.queue.lock(), busy, patience);
     }
 }

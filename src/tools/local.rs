@@ -4,15 +4,19 @@ use std::path::Path;
 
 use anyhow::anyhow;
 use http::Method;
+use percent_encoding::utf8_percent_encode;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use url::Url;
 
 use super::{Client, Exit, Failure, Trust};
 use crate::{
     config,
     doctor::{self, Finding, Report},
-    protocol::AgentName,
+    protocol::{
+        AgentName,
+        stateful::{CALLS_ROUTE, CallList, ESCAPED},
+    },
     sidecar::Drained,
 };
 
@@ -47,6 +51,30 @@ impl Local {
             self.client.json(&format!("/v1/agents/{}?{query}", route_name(agent)?)).await?;
         let namespace = entry["namespace"].as_str().unwrap_or_default().to_owned();
         Ok(Catalogue { namespace, agents: vec![entry] })
+    }
+
+    /// The keyed calls to `agent` that are in `state`, or that have no known outcome.
+    pub async fn calls(&self, agent: &str, state: &str) -> Result<CallList, Failure> {
+        self.client.json(&format!("{CALLS_ROUTE}{}?state={state}", route_name(agent)?)).await
+    }
+
+    /// Settles a call with whether it `ran`, or without that cancels it.
+    pub async fn end_call(
+        &self,
+        agent: &str,
+        id: &str,
+        ran: Option<bool>,
+    ) -> Result<Value, Failure> {
+        let call =
+            format!("{CALLS_ROUTE}{}/{}", route_name(agent)?, utf8_percent_encode(id, ESCAPED));
+        let request = match ran {
+            Some(ran) => self
+                .client
+                .request(Method::POST, &format!("{call}/settle"))
+                .json(&json!({"ran": ran})),
+            None => self.client.request(Method::DELETE, &call),
+        };
+        self.client.read_json(self.client.send(request).await?).await
     }
 
     /// Returns when the drain has ended.

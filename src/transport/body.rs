@@ -62,7 +62,7 @@ impl Body {
     }
 
     /// The bytes of a body that is in memory already, and has no trailers.
-    pub(super) fn take_whole(&mut self) -> Option<Bytes> {
+    pub fn take_whole(&mut self) -> Option<Bytes> {
         match &mut self.source {
             Source::Whole(bytes, None) => Some(std::mem::take(bytes)),
             _ => None,

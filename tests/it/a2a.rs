@@ -70,7 +70,10 @@ async fn a_card_is_a_profile_and_a_message_runs_once() {
     let stream =
         || caller.post("/agents/asker").header("a2a-version", "1.0").json(&streamed).answer();
     assert!(stream().await.ok().text().contains("demo/caller 3"));
-    stream().await.problem(409, "already_executed");
+    let again = stream().await.ok();
+    assert!(
+        again.header("agent-reach-replayed").is_some() && again.text().contains("demo/caller 3")
+    );
 }
 
 #[tokio::test]

@@ -155,6 +155,21 @@ async fn every_documented_response_is_given_and_fits_its_schema() {
         outages.push(ask(path.replace("AGENT", "storeless")));
     }
 
+    let running = caller.post("/agents/worker/slow").header("idempotency-key", "m2");
+    spec.check(202, running.header("prefer", "respond-async")).await;
+    for (from, method, path) in [
+        (&caller, Method::GET, "/v1/calls/AGENT"),
+        (&caller, Method::DELETE, "/v1/calls/AGENT/m2"),
+        (&worker, Method::POST, "/v1/calls/AGENT/m2/settle"),
+    ] {
+        let ask = |from: &Sidecar, agent| {
+            from.request(method.clone(), &path.replace("AGENT", agent)).json(&json!({"ran": true}))
+        };
+        spec.check(200, ask(from, "worker")).await;
+        spec.check(404, ask(from, "nobody")).await;
+        outages.push(ask(&storeless, "storeless"));
+    }
+
     for path in ["/v1/agents", "/v1/agents/worker"] {
         spec.check(200, caller.get(path)).await;
         spec.check(400, caller.get(&format!("{path}?colour=red"))).await;

@@ -233,3 +233,34 @@ async fn every_call_and_refusal_is_audited_without_payloads_or_secrets() {
     let output = shop.process.stdout() + &shop.process.logs();
     assert!(!output.contains("s3cret") && !output.contains(SIGNING_KEY));
 }
+
+#[tokio::test]
+async fn a_path_must_pass_in_every_reading() {
+    let (mesh, agent) = (Mesh::start().await, Agent::echo().await);
+    let profile = json!({"capabilities": [
+        {"name": "readme", "path": "/files/readme"},
+        {"name": "all", "path": "/*", "required_claims": ["staff"]},
+        {"name": "pages", "path": "/pages/*"},
+    ]});
+    let rego = "package agent_reach\nallow if input.capability.name != \"pages\"\n\
+                allow if startswith(input.path, \"/pages/public/\")\n";
+    let policy = json!({"policy": {"roles": {"staff": ["demo/staff"]}, "rego": "policy.rego"}});
+    let docs = mesh.sidecar("docs").agent(agent.port).profile(profile).file("policy.rego", rego);
+    let (_docs, guest, staff) = tokio::join!(
+        docs.settings(policy).start(),
+        mesh.sidecar("guest").start(),
+        mesh.sidecar("staff").start()
+    );
+    let get = |caller: &Sidecar, path| caller.get(&format!("/agents/docs{path}")).answer();
+    for path in ["/files/readme", "/health", "/pages/public/Report.PDF"] {
+        get(&guest, path).await.ok();
+    }
+    for path in ["/files/README", "/files/readme;x", "/files//readme", "/files%2Freadme", "/HEALTH"]
+    {
+        get(&guest, path).await.problem(403, "forbidden");
+        get(&staff, path).await.ok();
+    }
+    for path in ["/pages/PUBLIC/plans", "/pages/public;x/plans", "/pages/public%2Fplans"] {
+        get(&staff, path).await.problem(403, "forbidden");
+    }
+}

@@ -10,7 +10,11 @@ async fn round_trips(redis: &Redis) -> usize {
     let mut look = redis::pipe();
     look.atomic().cmd("SLOWLOG").arg(("GET", -1)).cmd("SLOWLOG").arg("RESET").ignore();
     let (log,): (Vec<Logged>,) = look.query_async(&mut redis.connection().await).await.unwrap();
-    let is_routine = |key: &str| key.ends_with("callback:queue") || key.contains(":epoch:");
+    let is_routine = |key: &str| {
+        key.ends_with("callback:queue")
+            || key.ends_with("unsettled:index")
+            || key.contains(":epoch:")
+    };
     let caused = |args: &Vec<Vec<u8>>| {
         let texts = args.iter().map(|arg| String::from_utf8_lossy(arg));
         let mut keys = texts.filter(|text| text.starts_with("agent-reach:"));
@@ -20,7 +24,7 @@ async fn round_trips(redis: &Redis) -> usize {
 }
 
 #[tokio::test]
-async fn a_plain_call_makes_no_round_trip_and_a_claimed_one_makes_two() {
+async fn a_plain_call_makes_no_round_trip_and_a_keyed_one_makes_two() {
     let log_all = ["--slowlog-log-slower-than", "0", "--slowlog-max-len", "100000"];
     let (mesh, redis, agent) = tokio::join!(Mesh::start(), Redis::with(&log_all), Agent::echo());
     let no_edges = json!({"store": {"edge_interval": "0s"}});

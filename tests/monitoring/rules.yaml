@@ -165,3 +165,22 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, agent: d/llm, reason: apology}
             exp_annotations: {summary: 10% of the answers of d/llm are suspicious (apology), runbook: "docs/monitoring.md#reachsuspiciousresults"}
+
+  - name: unknown outcomes
+    interval: 1m
+    input_series:
+      - {series: 'reach_unknown_outcomes{agent="d/bank",instance="one"}', values: 2x10}
+      - {series: 'reach_unknown_outcomes{agent="d/bank",instance="other"}', values: 2x10}
+      - {series: 'reach_unknown_outcomes{agent="d/woke",instance="one"}', values: 0x3 1 0x6}
+      - {series: 'reach_calls_total{agent="d/a",direction="outbound",peer="d/bank",class="4xx"}', values: 0+5x10}
+      - {series: 'reach_errors_total{agent="d/a",direction="outbound",peer="d/bank",code="outcome_unknown"}', values: 0+5x10}
+    promql_expr_test:
+      - expr: round(1000 * mesh:reach_success:ratio_rate5m)
+        eval_time: 8m
+        exp_samples: [{labels: "{}", value: 0}]
+    alert_rule_test:
+      - alertname: ReachOutcomeUnknown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: d/bank}
+            exp_annotations: {summary: 2 keyed calls to d/bank may or may not have run, runbook: "docs/monitoring.md#reachoutcomeunknown"}

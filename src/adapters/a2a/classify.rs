@@ -72,6 +72,8 @@ impl Classifier for A2a {
         }
         let mut ids = References::default();
         let read = read(request, operation, &mut ids);
+        let is_own = operation.request_id.is_some() || !ids.minted.is_empty();
+        operation.is_inert = is_own && !operation.creates;
         operation.references = Some(Box::new(ids));
         read.map_err(|why| Problem::refusal(Code::BadRequest, format!("bad A2A request: {why}")))
     }

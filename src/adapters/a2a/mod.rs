@@ -4,13 +4,14 @@ pub mod card;
 mod classify;
 mod references;
 
-pub use classify::{A2a, digest};
+pub use classify::A2a;
 use futures_util::future::BoxFuture;
 use http::{Response, StatusCode};
 
 use super::{
     adapter::{Adapter, Caller},
-    operation::References,
+    canonical::Members,
+    operation::{Operation, References},
 };
 use crate::{
     protocol::{Code, Delivered, Problem, headers},
@@ -45,6 +46,21 @@ impl Adapter for A2a {
             headers::forget_bytes(&mut head.headers);
             Ok(Response::from_parts(head, card.into()))
         })
+    }
+
+    fn message_ids(&self) -> Members<'static> {
+        &[
+            &["params", "message", "messageId"],
+            &["params", "message", "message_id"],
+            &["message", "messageId"],
+            &["message", "message_id"],
+            &["request", "messageId"],
+            &["request", "message_id"],
+        ]
+    }
+
+    fn format_1_digest(&self, operation: &Operation, body: &[u8]) -> Option<String> {
+        operation.message_id.as_ref().and_then(|_| classify::digest(body))
     }
 
     fn created(&self, message: &[u8]) -> References {

@@ -30,9 +30,10 @@ pub fn translate<B: From<Bytes>>(response: &mut Response<B>) {
 
 fn status(problem: &Problem) -> Status {
     match problem.code {
-        Code::BadRequest | Code::SchemaViolation | Code::AmbiguousCapability => {
-            Status::InvalidArgument
-        }
+        Code::BadRequest
+        | Code::IdempotencyKeyRequired
+        | Code::SchemaViolation
+        | Code::AmbiguousCapability => Status::InvalidArgument,
         Code::SignatureInvalid | Code::TokenInvalid => Status::Unauthenticated,
         Code::Forbidden => Status::PermissionDenied,
         Code::AgentNotFound | Code::NotFound => Status::NotFound,

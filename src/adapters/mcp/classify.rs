@@ -9,7 +9,7 @@ use crate::{
     adapters::{
         json::{self, Object, fold},
         jsonrpc,
-        operation::{Classifier, Endpoint, Operation, Request},
+        operation::{Cancel, Classifier, Endpoint, Operation, Request},
     },
     protocol::{Capability, Code, Problem, Protocol, excerpt, headers},
 };
@@ -39,6 +39,10 @@ impl Classifier for Mcp {
         };
         read(request, body, operation)
             .map_err(|why| Problem::refusal(Code::BadRequest, format!("bad MCP request: {why}")))?;
+        operation.is_inert = operation.tool.is_none();
+        if request.method == Method::DELETE && operation.is_inert {
+            operation.cancels = Some(Cancel::Session);
+        }
         let Some(name) = &operation.tool else { return Ok(()) };
         let index = request.profile.tool_index(name).ok_or_else(|| {
             let detail = format!(
@@ -77,6 +81,10 @@ fn read(request: Request<'_>, body: &[u8], operation: &mut Operation) -> Result<
     operation.request_id = message.as_ref().ok().and_then(jsonrpc::id);
     json::check_encoding(request.fields)?;
     let message = message.map_err(unreadable)?;
+    if message.text(&["method"]).is_some_and(|method| method == "notifications/cancelled") {
+        let params: Object<'_> = message.get("params").unwrap_or_default();
+        operation.cancels = params.raw("requestId").map(|id| Cancel::Request(id.to_owned()));
+    }
     if let Some((name, params)) = tool_call(request.fields, &message)? {
         let arguments = params.raw("arguments").map(|raw| raw.get().as_bytes());
         let start = arguments.and_then(|arguments| body.element_offset(arguments.first()?));

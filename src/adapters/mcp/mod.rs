@@ -13,7 +13,7 @@ use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header};
 
 use super::{
-    adapter::{Adapter, Refused},
+    adapter::{Adapter, Conclusion, Refused},
     json::{self, Object},
     jsonrpc,
 };
@@ -21,6 +21,9 @@ use crate::{
     protocol::{Capability, Code, Delivered, Problem, headers},
     transport::{AgentClient, Body, SMALL, SendError},
 };
+
+/// The error by which a server asks that the user first visit a URL.
+const URL_ELICITATION_REQUIRED: i64 = -32042;
 
 impl Adapter for Mcp {
     fn session_header(&self) -> Option<HeaderName> {
@@ -41,6 +44,18 @@ impl Adapter for Mcp {
         let unread =
             || jsonrpc::id(&Object::parse(refused.body.filter(|body| body.len() <= SMALL)?).ok()?);
         jsonrpc::error(problem, refused.operation.request_id.clone().or_else(unread).as_deref())
+    }
+
+    /// A round that only asks for input is not the result.
+    fn conclude(&self, result: &Object<'_>, error: Option<i64>) -> Conclusion {
+        let kind = result.text(&["resultType"]);
+        if kind.as_deref() == Some("input_required") || error == Some(URL_ELICITATION_REQUIRED) {
+            Conclusion::NothingHappened
+        } else if result.get("isError") == Some(true) {
+            Conclusion::ToolError
+        } else {
+            Conclusion::Result
+        }
     }
 
     /// Calls a tool with bare arguments, and answers with its result.
@@ -66,8 +81,13 @@ impl Adapter for Mcp {
                 Err(Failure::Send(error)) => Err(error),
                 Err(failure) => {
                     let detail = format!("the tool {} failed: {failure}", tool.name);
-                    let problem = Problem::new(Code::AgentFailed, detail);
-                    Ok(problem.with_delivered(Delivered::Yes).into_response())
+                    let problem =
+                        Problem::new(Code::AgentFailed, detail).with_delivered(Delivered::Yes);
+                    let Failure::Rpc(error) = failure else { return Ok(problem.into_response()) };
+                    // With the server's own error, by which a keyed call is concluded.
+                    let mut body = serde_json::json!(problem);
+                    (body["jsonrpc"], body["id"], body["error"]) = ("2.0".into(), ().into(), error);
+                    Ok(problem.into_response().map(|_: Bytes| Bytes::from(body.to_string()).into()))
                 }
             }
         })

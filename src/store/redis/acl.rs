@@ -13,8 +13,8 @@ use crate::{
     config::{RedisLogin, StoreSettings},
     protocol::AgentName,
     store::{
+        format::{EDGE_KEYS, REPLAY_KEYS},
         key_prefix,
-        observer::{EDGE_KEYS, REPLAY_KEYS},
     },
 };
 

@@ -43,7 +43,7 @@ async fn duplicates_on_any_replica_wait_for_the_first_and_get_its_answer() {
 }
 
 #[tokio::test]
-async fn only_a_refusal_frees_a_claim() {
+async fn only_a_refusal_frees_a_key() {
     let rig = Replicas::start().await;
     let twice = async |path| {
         let before = rig.agent.count();
@@ -62,15 +62,12 @@ async fn only_a_refusal_frees_a_claim() {
         (&json!("unknown"), 1)
     );
 
+    let ([first, second], runs) = twice("/large").await;
+    assert!(first.ok().body.len() >= 5);
+    assert_eq!((&second.problem(409, "already_executed")["delivered"], runs), (&json!("yes"), 1));
     rig.agent.release();
-    for path in ["/large", "/events"] {
-        let ([first, second], runs) = twice(path).await;
-        assert!(first.ok().body.len() >= 5);
-        assert_eq!(
-            (&second.problem(409, "already_executed")["delivered"], runs),
-            (&json!("yes"), 1)
-        );
-    }
+    let ([first, second], runs) = twice("/events").await;
+    assert_eq!((first.ok().text(), second.ok().text(), runs), ("[1,2]".into(), "[1,2]".into(), 1));
 
     let late = rig.send("/hold", "late").header("agent-reach-timeout-ms", 2000).answer().await;
     assert_eq!(late.problem(504, "timeout")["delivered"], "unknown");
@@ -78,7 +75,7 @@ async fn only_a_refusal_frees_a_claim() {
 }
 
 #[tokio::test]
-async fn a_claimed_call_runs_on_when_its_caller_leaves() {
+async fn a_keyed_call_runs_on_when_its_caller_leaves() {
     let rig = Replicas::start().await;
     let caller_has_left = async || {
         let left = async || rig.caller.status().await["open_calls"]["outbound"] == 0;
@@ -154,7 +151,7 @@ async fn answers_in_memory_share_one_budget_and_none_runs_again_for_lack_of_it()
 }
 
 #[tokio::test]
-async fn a_lost_execute_is_resent_only_where_it_meets_its_claim() {
+async fn a_lost_execute_is_resent_only_where_it_meets_its_record() {
     let (mesh, redis, agent) = tokio::join!(Mesh::start(), Redis::start(), Scripted::start());
     let caller = mesh.sidecar("caller").start().await;
     for (name, shared) in [("shared", true), ("alone", false)] {
@@ -168,7 +165,7 @@ async fn a_lost_execute_is_resent_only_where_it_meets_its_claim() {
         let call = tokio::spawn(call.header("agent-reach-intent", "execute").answer());
         agent.has_had(before + 1).await;
 
-        // Untried, and so preferred; but it would not find the claim.
+        // Untried, and so preferred; but it would not find the record.
         let stranger = mesh.sidecar(name).agent(agent.port).start().await;
         let catalogue = async || caller.get(&format!("/v1/agents/{name}")).answer().await.text();
         eventually("it is known", async || catalogue().await.contains(&stranger.instance)).await;

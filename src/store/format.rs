@@ -1,0 +1,53 @@
+//! How keys are named and records are written, which every release must agree on.
+
+use std::time::Duration;
+
+use aws_lc_rs::digest;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::protocol::AgentName;
+
+/// The version of every stored record. It changes only if an old reader would misread a new record.
+const FORMAT: u32 = 1;
+
+/// Every key that an observer reads.
+pub const EDGE_KEYS: &str = "agent-reach:{*}:edges:*";
+pub const REPLAY_KEYS: &str = "agent-reach:{*}:replay:*";
+
+/// What all of an agent's keys begin with. The braces keep them in one slot of a cluster.
+pub fn key_prefix(agent: &AgentName) -> String {
+    format!("agent-reach:{{{agent}}}:")
+}
+
+/// Names a list of texts. Going through JSON keeps `["a", "bc"]` apart from `["ab", "c"]`.
+pub fn digest(parts: &[&str]) -> String {
+    let json = serde_json::to_vec(parts).expect("strings are valid JSON");
+    hex::encode(digest::digest(&digest::SHA256, &json))
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+pub fn encode(record: &impl Serialize) -> Bytes {
+    let json = serde_json::to_vec(&Versioned { format: FORMAT, record });
+    json.expect("records are plain structs").into()
+}
+
+/// `None` for a record that is damaged or of another format. Unknown fields are ignored.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    let stored: Versioned<T> = serde_json::from_slice(bytes).ok()?;
+    (stored.format == FORMAT).then_some(stored.record)
+}
+
+pub fn now_ms() -> u64 {
+    millis(std::time::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+pub fn millis(time: Duration) -> u64 {
+    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
+}
