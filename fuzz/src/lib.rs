@@ -29,6 +29,7 @@ pub mod adapters {
 
     pub mod mcp {
         pub mod classify;
+        pub mod references;
     }
 
     pub mod websocket {

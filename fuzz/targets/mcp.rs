@@ -17,7 +17,12 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let Ok(operation) = trial::classify(&Mcp, CAPABILITIES, &request) else { return };
     // Otherwise the path is closed.
     let Endpoint::Capability(judged) = operation.endpoint else { return };
-    assert_eq!(NAMES[judged], operation.tool.as_deref().unwrap_or("mcp"));
+    // A tool that is not listed is judged at the endpoint, under its own name.
+    let tool = operation.tool.as_deref();
+    let listed =
+        NAMES.iter().position(|name| tool.is_some_and(|tool| lax::is_spelling(tool, name)));
+    assert_eq!(judged, listed.unwrap_or(0));
+    assert!(listed.is_none() || (judged > 0 && tool == Some(NAMES[judged])));
     let (body, arguments) = (request.body(), operation.arguments_in(request.body()));
     if operation.translates_request {
         // The sidecar writes the call itself, around these.
@@ -32,7 +37,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     assert!(!batch.iter().any(|message| is_call(message.get())), "a batch hides a tool call");
     assert_eq!(is_call(body), operation.tool.is_some());
     if is_call(body) {
-        assert_eq!(lax::texts(body, &["params", "name"]), [NAMES[judged]]);
+        assert_eq!(lax::texts(body, &["params", "name"]), [tool.unwrap()]);
         assert_eq!(lax::values(body, &["params", "arguments"]).concat(), arguments);
     }
 });

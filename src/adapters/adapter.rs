@@ -1,13 +1,20 @@
 //! What the pipelines ask of a protocol. Every default is what plain HTTP does.
 
+use std::{collections::HashSet, sync::Arc};
+
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{Extensions, HeaderMap, HeaderName, Method, Request, Response};
+use http::{Extensions, HeaderMap, HeaderName, Method, Request, Response, StatusCode};
+use serde_json::Value;
 
-use super::operation::{Classifier, Operation, References};
-use super::{canonical::Members, json::Object};
+use super::{
+    address::{Own, Translation},
+    canonical::Members,
+    json::Object,
+    operation::{Classifier, Operation, References},
+};
 use crate::{
-    protocol::{AgentName, Capability, Problem},
+    protocol::{AgentName, Capability, Problem, Profile, RoutePath},
     transport::{AgentClient, Body, Payload, SendError},
 };
 
@@ -21,7 +28,18 @@ pub trait Adapter: Classifier {
     /// At the caller, before hop-by-hop headers go: says in another way what must reach the peer.
     fn carry_over(&self, _method: &Method, _fields: &mut HeaderMap) {}
 
-    /// At the caller, for [`Operation::translates_answer`].
+    /// At the called agent: whether a JSON document, wherever it is served, is one of this
+    /// protocol's that holds the agent's addresses.
+    fn holds_addresses(&self, _document: &[u8], _agent: &AgentName, _own: Own) -> bool {
+        false
+    }
+
+    /// At the caller: whether it would translate this answer to a GET that no adapter recognised.
+    fn recognises_answer(&self, _response: &Response<Body>, _own: Own) -> bool {
+        false
+    }
+
+    /// At the caller, for [`Operation::translates_answer`] and [`Self::recognises_answer`].
     fn translate_answer<'a>(
         &self,
         response: Response<Body>,
@@ -35,9 +53,13 @@ pub trait Adapter: Classifier {
         false
     }
 
-    /// A sidecar's error, in a form that this protocol's clients show.
-    fn word_refusal(&self, problem: Problem, _refused: Refused<'_>) -> Response<Body> {
-        problem.into_response()
+    /// A sidecar's error in a form that this protocol's clients show, if that is not a problem document.
+    fn word_refusal(
+        &self,
+        _problem: &Problem,
+        _refused: Refused<'_>,
+    ) -> Option<(StatusCode, Value)> {
+        None
     }
 
     /// At the called agent, for [`Operation::translates_request`]. The answer is fit to leave.
@@ -50,9 +72,19 @@ pub trait Adapter: Classifier {
         Box::pin(agent.send(request))
     }
 
-    /// What one message of an answer names, for [`Operation::creates`].
-    fn created(&self, _message: &[u8]) -> References {
-        References::default()
+    /// What one message of an answer tells, for [`Operation::creates`].
+    fn read_answer(&self, _message: &[u8]) -> Told {
+        Told::default()
+    }
+
+    /// The tools in one message of an answer, for [`Operation::lists_tools`].
+    fn tools_in(&self, _message: &[u8]) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// That message without these tools.
+    fn hide_tools(&self, _message: &[u8], _hidden: &HashSet<String>) -> Option<Bytes> {
+        None
     }
 
     /// Where a body has its message id, which is no part of its meaning.
@@ -81,11 +113,24 @@ pub enum Conclusion {
     Missing,
 }
 
+#[derive(Default)]
+pub struct Told {
+    pub named: References,
+    /// The tool that was called has failed.
+    pub is_tool_error: bool,
+}
+
 /// The caller's side of a call whose answer is translated.
 pub struct Caller<'c> {
     pub agent: &'c AgentName,
-    /// The URL by which the caller reaches the agent.
-    pub base: String,
+    pub translation: Translation,
+    pub method: &'c Method,
+    pub path: &'c RoutePath,
+    /// The path as the agent got it.
+    pub spelled: &'c str,
+    pub operation: &'c Operation,
+    /// The agent's, for [`Operation::translates_answer`].
+    pub profile: Option<Arc<Profile>>,
     pub payload: &'c mut Payload,
     pub extensions: &'c mut Extensions,
 }

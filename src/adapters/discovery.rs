@@ -1,13 +1,15 @@
 //! What an agent says of itself in A2A and MCP, and how that adds to its profile.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
-use futures_util::TryFutureExt;
-use tokio::time::timeout;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
 
+pub use super::mcp::Lister;
 use super::{
-    a2a::card,
+    a2a::{Mounts, card},
     mcp::{self, tools::Tool},
+    operation::{Operation, Request},
 };
 use crate::{
     config::Settings,
@@ -17,6 +19,44 @@ use crate::{
 
 /// As long as the agent's own document is waited for.
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Tools past this many share one label in the metrics.
+const MOST_LABELS: usize = 256;
+
+/// What calls have shown of the agent. It outlasts any one profile.
+#[derive(Default)]
+pub struct Observed {
+    mounts: Mounts,
+    session_used: Mutex<Option<Instant>>,
+    labelled_tools: Mutex<HashSet<String>>,
+}
+
+impl Observed {
+    /// A better route for a classified request, if the agent turns out to speak a protocol at a path
+    /// that its profile does not give one. With `may_open`, that may be a path which is not listed.
+    pub async fn reroute(
+        &self,
+        request: Request<'_>,
+        operation: &Operation,
+        agent: &AgentClient,
+        may_open: bool,
+    ) -> Option<Operation> {
+        self.mounts.reroute(request, operation, agent, may_open).await
+    }
+
+    /// A caller has opened or used one of the server's sessions.
+    pub fn note_session(&self) {
+        *self.session_used.lock() = Some(Instant::now());
+    }
+
+    pub fn tool_label<'t>(&self, tool: &'t str) -> &'t str {
+        let mut labelled = self.labelled_tools.lock();
+        if labelled.len() < MOST_LABELS {
+            labelled.insert(tool.to_owned());
+        }
+        if labelled.contains(tool) { tool } else { "other" }
+    }
+}
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Discovered {
@@ -41,18 +81,30 @@ enum Fault {
 
 impl Discovered {
     /// An agent that was found to have no card is asked for one again only if `afresh`.
-    pub async fn renew(&mut self, agent: &AgentClient, settings: &Settings, afresh: bool) {
-        self.mcp_path.clone_from(&settings.agent.mcp_path);
+    pub async fn renew_card(&mut self, agent: &AgentClient, settings: &Settings, afresh: bool) {
         self.largest_profile = settings.limits.profile.as_u64().try_into().unwrap_or(usize::MAX);
         if afresh || self.card != Finding::default() {
             let card = read_card(agent, self.largest_profile);
             self.card.renew(card, "the agent's A2A card cannot be used").await;
         }
-        if let Some(path) = &self.mcp_path {
-            let tools =
-                mcp::list_tools(agent, path).map_err(|why| Fault::Unusable(why.to_string()));
-            self.tools.renew(tools, "cannot list the tools at agent.mcp_path").await;
-        }
+    }
+
+    pub async fn renew_tools(
+        &mut self,
+        agent: &AgentClient,
+        settings: &Settings,
+        lister: &mut Lister,
+        observed: &Observed,
+    ) {
+        self.mcp_path.clone_from(&settings.agent.mcp_path);
+        let used = *observed.session_used.lock();
+        let Some(path) = self.mcp_path.as_ref().filter(|_| lister.is_due(used)) else { return };
+        let last = self.tools.last_good.clone();
+        let tools = async {
+            let listed = lister.list(agent, path, used).await;
+            Ok(listed.map_err(|why| Fault::Unusable(why.to_string()))?.unwrap_or(last))
+        };
+        self.tools.renew(tools, "cannot list the tools at agent.mcp_path").await;
     }
 
     /// Why it is not known whether the agent has a card.

@@ -1,27 +1,29 @@
 //! The JSON messages in an answer. A2A and MCP both answer with either one JSON document or a
 //! stream of server-sent events, whose chunks may end anywhere.
 
-use http::HeaderMap;
+use http::{HeaderMap, header};
 
-use crate::protocol::headers;
+pub fn is_stream(response: &HeaderMap) -> bool {
+    const KIND: &[u8] = b"text/event-stream";
+    let kind =
+        response.get(header::CONTENT_TYPE).and_then(|kind| kind.as_bytes().get(..KIND.len()));
+    kind.is_some_and(|kind| kind.eq_ignore_ascii_case(KIND))
+}
 
 #[derive(Debug)]
 pub struct Messages {
     is_stream: bool,
-    /// The line being read, or all of a plain document.
-    pending: Vec<u8>,
-    data: Vec<u8>,
-    after_return: bool,
+    events: RawEvents,
+    document: Vec<u8>,
     bytes_read: usize,
 }
 
 impl Messages {
     pub fn new(response: &HeaderMap) -> Self {
         Self {
-            is_stream: headers::media_type(response) == "text/event-stream",
-            pending: Vec::new(),
-            data: Vec::new(),
-            after_return: false,
+            is_stream: is_stream(response),
+            events: RawEvents::default(),
+            document: Vec::new(),
             bytes_read: 0,
         }
     }
@@ -30,41 +32,81 @@ impl Messages {
     pub fn push(&mut self, chunk: &[u8]) -> Vec<Vec<u8>> {
         self.bytes_read += chunk.len();
         if !self.is_stream {
-            self.pending.extend_from_slice(chunk);
+            self.document.extend_from_slice(chunk);
             return Vec::new();
         }
-        let mut events = Vec::new();
-        for &byte in chunk {
-            match byte {
-                b'\n' if self.after_return => {}
-                b'\n' | b'\r' => events.extend(self.end_line()),
-                _ => self.pending.push(byte),
-            }
-            self.after_return = byte == b'\r';
-        }
-        events
+        self.events.push(chunk).iter().filter_map(|event| data_of(event)).collect()
     }
 
     /// The plain document, once the body has ended.
     pub fn finish(&mut self) -> Option<Vec<u8>> {
-        (!self.is_stream).then(|| std::mem::take(&mut self.pending))
+        (!self.is_stream).then(|| std::mem::take(&mut self.document))
     }
 
     /// No more than this is held; whoever pushes sets the limit.
     pub fn bytes_read(&self) -> usize {
         self.bytes_read
     }
+}
 
-    fn end_line(&mut self) -> Option<Vec<u8>> {
-        let line = std::mem::take(&mut self.pending);
-        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
-        if let Some(data) = line.strip_prefix(b"data:") {
-            self.data.extend_from_slice(data.strip_prefix(b" ").unwrap_or(data));
-            self.data.push(b'\n');
+/// Cuts a stream into its events, each as it was written.
+#[derive(Debug, Default)]
+pub struct RawEvents {
+    pending: Vec<u8>,
+    in_line: bool,
+    after_return: bool,
+}
+
+impl RawEvents {
+    /// The events that `chunk` completes. The `\n` of a last `\r\n` counts as one more.
+    pub fn push(&mut self, mut chunk: &[u8]) -> Vec<Vec<u8>> {
+        let mut events = Vec::new();
+        while let Some(end) = memchr::memchr2(b'\r', b'\n', chunk) {
+            let is_second_half = end == 0 && self.after_return && chunk[0] == b'\n';
+            let is_blank = end == 0 && !self.in_line;
+            let ends_event = if is_second_half { self.pending.is_empty() } else { is_blank };
+            self.pending.extend_from_slice(&chunk[..=end]);
+            events.extend(ends_event.then(|| std::mem::take(&mut self.pending)));
+            (self.in_line, self.after_return) = (false, chunk[end] == b'\r');
+            chunk = &chunk[end + 1..];
         }
-        // A blank line ends the event, and the last line's break is no part of its data.
-        (line.is_empty() && self.data.pop().is_some()).then(|| std::mem::take(&mut self.data))
+        if !chunk.is_empty() {
+            self.pending.extend_from_slice(chunk);
+            (self.in_line, self.after_return) = (true, false);
+        }
+        events
     }
+
+    pub fn held(&self) -> usize {
+        self.pending.len()
+    }
+
+    /// The start of an event that has not ended.
+    pub fn rest(self) -> Vec<u8> {
+        self.pending
+    }
+}
+
+pub fn data_of(event: &[u8]) -> Option<Vec<u8>> {
+    let data = lines(event).filter_map(|line| line.strip_prefix(b"data:"));
+    let data: Vec<_> = data.map(|data| data.strip_prefix(b" ").unwrap_or(data)).collect();
+    (!data.is_empty()).then(|| data.join(&b'\n'))
+}
+
+/// The event with its other fields, and this data.
+pub fn with_data(event: &[u8], data: &[u8]) -> Vec<u8> {
+    let others =
+        lines(event).filter(|line| !line.starts_with(b"data:")).map(|line| [b"", line, b"\n"]);
+    let data = lines(data).map(|line| [b"data: ", line, b"\n"]);
+    others.chain(data).flatten().chain([&b"\n"[..]]).collect::<Vec<_>>().concat()
+}
+
+/// Those that are not blank.
+fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    let (ends, mut start) = (memchr::memchr2_iter(b'\r', b'\n', text).chain([text.len()]), 0);
+    ends.map(move |end| &text[std::mem::replace(&mut start, end + 1)..end])
+        .filter(|line| !line.is_empty())
 }
 
 #[cfg(test)]

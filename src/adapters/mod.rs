@@ -3,6 +3,7 @@
 
 mod a2a;
 mod adapter;
+pub mod address;
 mod canonical;
 mod coding;
 mod discovery;
@@ -15,6 +16,7 @@ mod mcp;
 mod meaning;
 mod operation;
 mod resend;
+pub mod rewrite;
 pub mod session;
 #[cfg(test)]
 mod trial;
@@ -22,23 +24,28 @@ mod websocket;
 
 use std::sync::Arc;
 
-use ::http::{HeaderMap, HeaderName, Method, Response};
+use ::http::{HeaderMap, HeaderName, HeaderValue, Method, Response, header};
+use bytes::Bytes;
+use http_body::Body as _;
 
 pub use self::{
     adapter::{Adapter, Caller, Conclusion, Refused},
     coding::accept_only_known,
-    discovery::Discovered,
+    discovery::{Discovered, Lister, Observed},
     events::Messages,
     operation::{Cancel, Endpoint, Framing, Operation, References, Request},
     resend::Form,
 };
 use crate::{
-    protocol::{KeySource, Problem, Profile},
+    protocol::{AgentName, KeySource, Problem, Profile},
     transport::{Body, SMALL, offload},
 };
 
 /// The first that recognises a request carries it. Plain HTTP carries the rest.
 static ADAPTERS: &[&dyn Adapter] = &[&websocket::WebSocket, &grpc::Grpc, &mcp::Mcp, &a2a::A2a];
+
+/// Of a document that is looked into only because it might hold addresses. Cards run to a few KiB.
+const LARGEST_UNEXPECTED: usize = 64 << 10;
 
 pub static PLAIN: &dyn Adapter = &http::Http;
 
@@ -57,7 +64,8 @@ pub async fn classify(
     let read = move |request: Request<'_>, operation: &mut Operation| {
         adapters.iter().try_for_each(|adapter| adapter.classify(request, operation))
     };
-    (carrier, Box::pin(read_apart(request, profile, operation, read)).await)
+    let result = Box::pin(read_apart(request, profile, operation, read)).await;
+    (if carrier.disowns(operation) { PLAIN } else { carrier }, result)
 }
 
 /// Gives a keyed call's `operation` its key. `source` is the one that the profile declares.
@@ -116,12 +124,48 @@ pub fn session_header(fields: &HeaderMap) -> Option<HeaderName> {
     names.find(|name| fields.contains_key(name))
 }
 
-/// A sidecar's error, for the client that sent `refused` to `adapter`'s endpoint.
+/// Whether an answer is a small JSON document that is known to end soon.
+pub fn is_small_document(response: &Response<Body>) -> bool {
+    let length = response.body().size_hint().exact();
+    length.is_some_and(|length| length <= LARGEST_UNEXPECTED as u64)
+        && rewrite::is_plain_json(response)
+}
+
+/// At the called agent: marks a small document that holds its addresses, so that the caller's
+/// sidecar need look into no other.
+pub async fn mark_addresses(response: &mut Response<Body>, agent: &AgentName, port: u16) {
+    let Some(document) = rewrite::peek(response.body_mut(), LARGEST_UNEXPECTED).await else {
+        return;
+    };
+    let own = address::Own(Some(port));
+    if ADAPTERS.iter().any(|adapter| adapter.holds_addresses(&document, agent, own)) {
+        address::Own::mark(port, response.headers_mut());
+    }
+}
+
+/// See [`Adapter::recognises_answer`].
+pub fn answer_translator(
+    response: &Response<Body>,
+    own: address::Own,
+) -> Option<&'static dyn Adapter> {
+    ADAPTERS.iter().copied().find(|adapter| adapter.recognises_answer(response, own))
+}
+
+/// Rewords a sidecar's error for the client that sent `refused` to `adapter`'s endpoint. Any other
+/// response stays as it is.
 pub fn word_refusal(
     adapter: &'static dyn Adapter,
-    problem: Problem,
+    response: &mut Response<Body>,
     refused: Refused<'_>,
-) -> Response<Body> {
+) {
+    let Some(problem) = response.extensions().get::<Problem>() else { return };
     let client = ADAPTERS.iter().find(|adapter| adapter.is_client(refused.fields));
-    client.unwrap_or(&adapter).word_refusal(problem, refused)
+    let Some((status, body)) = client.unwrap_or(&adapter).word_refusal(problem, refused) else {
+        return;
+    };
+    *response.status_mut() = status;
+    *response.body_mut() = Bytes::from(body.to_string()).into();
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
 }

@@ -1,13 +1,18 @@
 //! What a request turned out to be. It is worked out once, and the later steps read nothing else,
 //! so no two of them can disagree. There is no I/O here, nor in any adapter's `classify.rs`.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, uri::PathAndQuery};
 use serde_json::value::RawValue;
 
-use crate::protocol::{Capability, Effect, MessageId, Problem, Profile, Protocol, RoutePath};
+use crate::protocol::{
+    Capability, Code, Effect, MessageId, Problem, Profile, Protocol, RoutePath, excerpt,
+};
+
+/// In bytes, which is MCP's own limit.
+pub const LONGEST_TOOL_NAME: usize = 128;
 
 #[derive(Clone, Copy)]
 pub struct Request<'r> {
@@ -32,6 +37,11 @@ pub trait Classifier: Sync {
         self.framing(request.method, request.fields).is_some()
     }
 
+    /// Whether a request that it recognised has turned out to be none of this protocol's.
+    fn disowns(&self, _read: &Operation) -> bool {
+        false
+    }
+
     /// Adds what the request says to `operation`. What was read before an error stays there.
     fn classify(&self, request: Request<'_>, operation: &mut Operation) -> Result<(), Problem>;
 }
@@ -49,6 +59,12 @@ pub struct Operation {
     pub endpoint: Endpoint,
     /// The capabilities that a stricter server would take the path for. Their rules apply too.
     pub other_readings: Vec<usize>,
+    /// The protocol that the agent has been found to speak here, of which its profile says nothing.
+    pub found: Option<Protocol>,
+    /// It changes nothing, though other messages to its endpoint may. This is for policy alone.
+    pub only_reads: bool,
+    /// The answer lists tools.
+    pub lists_tools: bool,
     /// The tool that the body names.
     pub tool: Option<String>,
     /// Where the arguments are, if the body is a message around them. The answer is then one too.
@@ -113,7 +129,7 @@ pub struct References {
     pub minted: Vec<String>,
     /// Those that a client may make up, and whatever else some server might take for an id.
     pub mentioned: Vec<String>,
-    /// The one whose replica should get the request.
+    /// The one whose replica should get the request. In an answer, one that has only a replica.
     pub follows: Option<String>,
     /// Why the request may touch more than these.
     pub unbounded: Option<Problem>,
@@ -143,6 +159,59 @@ impl Operation {
         }
     }
 
+    /// Routes a call of the tool `name` at an endpoint of tools. One that is not listed stays
+    /// with the endpoint, unless a lax server might take it for something that policy knows.
+    pub fn route_tool(&mut self, profile: &Profile, name: &str) -> Result<(), Problem> {
+        let refuse = |why: String| {
+            let detail = format!("the agent lists no tool {}: {why}", excerpt(name));
+            Problem::refusal(Code::CapabilityNotFound, detail)
+        };
+        let unlisted = || {
+            if !is_tool_name(name) {
+                return Err(refuse(format!("a name is 1 to {LONGEST_TOOL_NAME} bytes of text")));
+            }
+            match profile.listed().iter().find(|listed| look_alike(&listed.name, name)) {
+                Some(tool) if tool.is_tool() => Err(refuse(format!("write {:?}", tool.name))),
+                Some(other) => Err(refuse(format!(
+                    "if the capability {} is that tool, give it protocol: mcp-tool in the profile",
+                    other.name
+                ))),
+                None => {
+                    (profile.listed().iter().position(|each| each.protocol == Some(Protocol::Mcp)))
+                        .ok_or_else(|| refuse("see GET /v1/agents".to_owned()))
+                }
+            }
+        };
+        self.endpoint = Endpoint::Capability(profile.tool_index(name).map_or_else(unlisted, Ok)?);
+        self.tool = Some(name.to_owned());
+        Ok(())
+    }
+
+    /// Whether it leads to a path that the agent keeps closed.
+    pub fn is_refused(&self, profile: &Profile) -> bool {
+        self.endpoint == Endpoint::Unlisted && profile.capabilities.is_some()
+    }
+
+    /// Its capability as policy sees it, where the message says more than the endpoint does.
+    pub fn for_policy<'p>(&self, profile: &'p Profile) -> Option<Cow<'p, Capability>> {
+        let listed = self.capability(profile)?;
+        Some(match self.unlisted_tool(profile) {
+            Some(name) => Cow::Owned(Capability {
+                name: name.to_owned(),
+                effect: Effect::Write,
+                ..listed.clone()
+            }),
+            None if self.only_reads => {
+                Cow::Owned(Capability { effect: Effect::Read, ..listed.clone() })
+            }
+            None => Cow::Borrowed(listed),
+        })
+    }
+
+    pub fn unlisted_tool(&self, profile: &Profile) -> Option<&str> {
+        self.tool.as_deref().filter(|_| !self.capability(profile).is_some_and(Capability::is_tool))
+    }
+
     pub fn capability<'p>(&self, profile: &'p Profile) -> Option<&'p Capability> {
         match self.endpoint {
             Endpoint::Capability(index) => profile.listed().get(index),
@@ -157,12 +226,14 @@ impl Operation {
     }
 
     pub fn speaks(&self, profile: &Profile, protocol: Protocol) -> bool {
-        self.capabilities(profile).any(|capability| capability.protocol == Some(protocol))
+        self.found == Some(protocol)
+            || self.capabilities(profile).any(|capability| capability.protocol == Some(protocol))
     }
 
     /// A read only if every reading is one.
     pub fn effect(&self, profile: &Profile) -> Effect {
-        self.capabilities(profile).map(|capability| capability.effect).max().unwrap_or_default()
+        let listed = self.capabilities(profile).map(|capability| capability.effect).max();
+        listed.filter(|_| self.unlisted_tool(profile).is_none()).unwrap_or_default()
     }
 
     /// Whether a key that the profile declares applies to it.
@@ -173,4 +244,17 @@ impl Operation {
     pub fn arguments_in(&self, body: &Bytes) -> Bytes {
         self.arguments.clone().map_or_else(|| body.clone(), |range| body.slice(range))
     }
+}
+
+pub fn is_tool_name(name: &str) -> bool {
+    (1..=LONGEST_TOOL_NAME).contains(&name.len()) && !name.contains(char::is_control)
+}
+
+/// Whether two names differ only in letter case, and in what stands between their words.
+fn look_alike(one: &str, other: &str) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = char> {
+        let lower = name.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase);
+        lower.filter(|letter| letter.is_alphanumeric())
+    }
+    letters(one).eq(letters(other))
 }

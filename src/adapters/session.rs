@@ -3,9 +3,39 @@
 
 use aws_lc_rs::{constant_time::verify_slices_are_equal, hmac, rand::SystemRandom};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
-use http::HeaderValue;
+use http::{HeaderValue, uri::PathAndQuery};
+
+use crate::protocol::{Code, Problem};
 
 const PREFIX: &str = "reach1.";
+
+/// The last parameter of an address that belongs to one replica.
+const REPLICA: &str = "agent-reach-instance=";
+
+/// How sidecars of every release end the refusal of a session that is over.
+const REMEDY: &str = ": open a new one";
+
+/// On a 404, a client opens a new session.
+pub fn over(why: String) -> Problem {
+    Problem::refusal(Code::NotFound, why + REMEDY)
+}
+
+pub fn is_over(problem: &Problem) -> bool {
+    problem.code == Code::NotFound && problem.detail.ends_with(REMEDY)
+}
+
+/// For a session that is named by an address: the one that a client gets.
+pub fn wrap_address(instance: &str, address: &str) -> String {
+    let joint = if address.contains('?') { '&' } else { '?' };
+    format!("{address}{joint}{REPLICA}{}", BASE64.encode(instance))
+}
+
+/// The instance and the server's own target, or `None` for one that no sidecar wrapped.
+pub fn unwrap_address(target: &PathAndQuery) -> Option<(String, PathAndQuery)> {
+    let last = target.query()?.rsplit('&').next()?;
+    let instance = String::from_utf8(BASE64.decode(last.strip_prefix(REPLICA)?).ok()?).ok()?;
+    Some((instance, target.as_str().strip_suffix(last)?.strip_suffix(['?', '&'])?.parse().ok()?))
+}
 
 /// The id that a client gets: `reach1.<instance>.<the sealed id>`.
 pub fn wrap(instance: &str, id: &HeaderValue) -> Option<HeaderValue> {
@@ -61,6 +91,14 @@ mod tests {
             prop_assert!(wrapped.as_bytes().iter().all(u8::is_ascii_graphic));
             prop_assert_eq!(unwrap(&id), None);
             prop_assert_eq!(unwrap(&wrapped), Some((instance, id)));
+        }
+
+        #[test]
+        fn any_address_comes_back_with_its_owner(instance in ".{1,20}", target in "/[a-z=&?/]{0,9}") {
+            let wrapped = wrap_address(&instance, &target).parse().unwrap();
+            let target: PathAndQuery = target.parse().unwrap();
+            prop_assert_eq!(unwrap_address(&target), None);
+            prop_assert_eq!(unwrap_address(&wrapped), Some((instance, target)));
         }
 
         #[test]

@@ -134,7 +134,7 @@ fn check_capabilities(profile: &Profile, document: &mut Document) {
         let index = index.to_string();
         let at = |key| ["capabilities", &index, key];
         let name = &capability.name;
-        if !is_capability_name(name) {
+        if !is_capability_name(name, capability.is_tool()) {
             let remedy = "use up to 128 letters, digits and . _ - : with a letter or digit first";
             document.error(&at("name"), format!("{} is not a name: {remedy}", excerpt(name)));
             continue;
@@ -173,10 +173,12 @@ fn check_capabilities(profile: &Profile, document: &mut Document) {
     }
 }
 
-fn is_capability_name(name: &str) -> bool {
+/// A tool has the name that its server gave it, in any script.
+fn is_capability_name(name: &str, is_tool: bool) -> bool {
+    let is_letter = |c: char| c.is_alphanumeric() && (is_tool || c.is_ascii());
     name.len() <= LONGEST_NAME
-        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-:".contains(&b))
+        && name.starts_with(is_letter)
+        && name.chars().all(|c| is_letter(c) || "._-:".contains(c))
 }
 
 /// The path in matching form, and whether it covers a subtree.

@@ -161,7 +161,7 @@ impl<'i> Trail<'i> {
     }
 
     pub fn classified(&mut self, call: &InboundCall) {
-        self.capability = call.capability().map(|capability| capability.name.clone());
+        self.capability = call.capability_name().map(str::to_owned);
     }
 
     /// The call has passed every check.

@@ -25,9 +25,10 @@ impl Inbound {
     pub(super) async fn authorize(&self, call: &InboundCall) -> Result<(), Problem> {
         call.capabilities().try_for_each(|capability| capability.check_intent(call.intent))?;
         let (access, profile) = (self.access.get(), &call.active.profile);
+        let capability = call.operation.for_policy(profile);
         let mut attempt = Attempt {
             caller: Caller { name: &call.caller, claims: call.claims.as_ref() },
-            capability: call.capability(),
+            capability: capability.as_deref(),
             intent: call.intent,
             method: &call.method,
             path: &call.path,

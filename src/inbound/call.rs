@@ -57,7 +57,13 @@ impl InboundCall {
     }
 
     pub fn idempotency(&self) -> Idempotency {
-        self.active.profile.idempotency_of(self.capability())
+        let is_listed = self.operation.unlisted_tool(&self.active.profile).is_none();
+        self.active.profile.idempotency_of(self.capability().filter(|_| is_listed))
+    }
+
+    /// A tool has the same before and after it is listed.
+    pub fn capability_name(&self) -> Option<&str> {
+        self.operation.tool.as_deref().or_else(|| Some(&self.capability()?.name))
     }
 
     /// Every capability that the agent might take the call for.

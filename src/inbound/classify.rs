@@ -2,9 +2,9 @@
 
 use std::time::SystemTime;
 
-use super::{Inbound, InboundCall};
+use super::{ActiveProfile, Inbound, InboundCall};
 use crate::{
-    adapters::{self, Endpoint},
+    adapters::{self, Endpoint, address},
     protocol::{
         self, AgentName, Capability, Code, Intent, Problem, Profile, discovery, excerpt, headers,
         signature::Signed,
@@ -22,14 +22,27 @@ impl Inbound {
         operation.route(profile, &call.path, call.target.path());
         operation.route_page(request, health, Endpoint::Health);
         operation.route_page(request, discovery::PATH, Endpoint::Discovery);
-        let (adapter, read) = adapters::classify(request, profile, &mut operation).await;
+        let (mut adapter, read) = adapters::classify(request, profile, &mut operation).await;
         read?;
-        if operation.endpoint == Endpoint::Unlisted && profile.capabilities.is_some() {
+        if operation.is_refused(profile) || operation.references.is_some() || call.claims.is_some()
+        {
+            let ActiveProfile { observed, is_closed, .. } = &*call.active;
+            let found = observed.reroute(request, &operation, &self.agent.client, !is_closed);
+            if let Some(rerouted) = Box::pin(found).await {
+                operation = rerouted;
+                let read;
+                (adapter, read) =
+                    Box::pin(adapters::classify(request, profile, &mut operation)).await;
+                read?;
+            }
+        }
+        if operation.is_refused(profile) {
             let intent = call.intent.filter(|_| call.path.is_root());
             return Err(not_offered(&self.name, profile, call.target.path(), intent));
         }
         (call.adapter, call.operation) = (adapter, operation);
         self.correct_capability(call);
+        address::request_arrives(&mut call.headers, self.agent.client.port());
         Ok(())
     }
 

@@ -256,7 +256,7 @@ impl Inbound {
             timeout: call.timeout,
             key,
             once: (self.runs_once(call))
-                .then(|| capability.map_or(call.path.as_str(), |c| &c.name).to_owned()),
+                .then(|| call.capability_name().unwrap_or(call.path.as_str()).to_owned()),
             exclusive: capability.is_some_and(|capability| capability.exclusive),
             session: session.map(|id| (id, turn())),
             callback: callback(call)?,

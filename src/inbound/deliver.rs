@@ -1,11 +1,11 @@
 //! Hands a call to the agent, and makes its answer fit to leave.
 
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderValue, Request, Response, StatusCode, header};
 use tokio::time::Instant;
 
 use super::{Inbound, InboundCall};
 use crate::{
-    adapters::Endpoint,
+    adapters::{Endpoint, address},
     protocol::{Code, Intent, Problem, Profile, TraceId, copied, discovery, headers},
     transport::{Body, Payload, SendError, json_response},
 };
@@ -22,7 +22,7 @@ impl Inbound {
             }),
         };
         let mut response = sent.map_err(|error| self.undelivered(error))?;
-        relative_location(response.headers_mut(), agent.port());
+        address::answer_leaves(response.headers_mut(), agent.port());
         self.seal_session(&call, response.headers_mut());
         if call.operation.creates {
             response = self.record_owner(&call, response);
@@ -80,22 +80,6 @@ fn request_for_agent(call: &mut InboundCall) -> Request<Body> {
     request
 }
 
-/// Cuts a `Location` on the agent's own address down to its path, for the caller's sidecar to route.
-fn relative_location(fields: &mut HeaderMap, port: u16) {
-    let Some(location) = headers::text(fields, &header::LOCATION) else { return };
-    let rest = location
-        .strip_prefix("http://")
-        .or_else(|| location.strip_prefix("//"))
-        .unwrap_or_default();
-    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-    let host = authority.strip_suffix(&format!(":{port}")).unwrap_or_default();
-    if (headers::is_loopback_host(host) || matches!(host, "0.0.0.0" | "[::]"))
-        && let Ok(path) = HeaderValue::try_from(format!("/{}", path.trim_start_matches('/')))
-    {
-        fields.insert(header::LOCATION, path);
-    }
-}
-
 /// Speaks for an agent that does not describe itself.
 fn describe(response: &mut Response<Body>, endpoint: Endpoint, profile: &Profile) {
     let lacks_page = matches!(
@@ -107,25 +91,5 @@ fn describe(response: &mut Response<Body>, endpoint: Endpoint, profile: &Profile
     }
     if let Ok(intents) = Intent::list(&discovery::supported_intents(profile)).try_into() {
         response.headers_mut().entry(headers::SUPPORTED_INTENTS).or_insert(intents);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_location_on_the_agents_own_port_becomes_a_path() {
-        for (given, expected) in [
-            ("http://127.0.0.1:80/a?b", "/a?b"),
-            ("//[::]:80", "/"),
-            ("http://localhost:80//elsewhere.test", "/elsewhere.test"),
-            ("http://127.0.0.1:8080/a", "http://127.0.0.1:8080/a"),
-            ("http://elsewhere.test:80/a", "http://elsewhere.test:80/a"),
-        ] {
-            let mut fields = HeaderMap::from_iter([(header::LOCATION, given.parse().unwrap())]);
-            relative_location(&mut fields, 80);
-            assert_eq!(fields[header::LOCATION], expected);
-        }
     }
 }

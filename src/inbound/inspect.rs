@@ -1,5 +1,5 @@
 //! Reads the answers of capabilities that declare a format, and marks those that look wrong.
-//! Every other answer, and any that is large or a stream, passes untouched.
+//! Every other answer, and any that is large or a stream, passes untouched, but for a list of tools.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use http_body_util::{BodyExt, BodyStream, StreamBody};
 
 use super::{Inbound, InboundCall};
 use crate::{
+    adapters::{self, address::Own},
     policy::{Contract, Inspection, Inspector},
     protocol::{Code, Delivered, Problem, headers},
     transport::{Body, BoxError},
@@ -21,6 +22,11 @@ impl Inbound {
         &self,
         mut call: InboundCall,
     ) -> Result<Response<Body>, Problem> {
+        if call.operation.lists_tools {
+            return Box::pin(self.deliver_listing(call)).await;
+        }
+        let (is_get, is_translated) =
+            (call.method == Method::GET, call.operation.translates_answer);
         let inspects = |contract: &&Arc<Contract>| contract.inspects_answers();
         let has_result = |_: &_| call.method != Method::HEAD && call.operation.arguments.is_none();
         let contract = call.contract().filter(inspects).filter(has_result).cloned();
@@ -28,7 +34,12 @@ impl Inbound {
             // A compressed answer could not be read.
             call.headers.remove(header::ACCEPT_ENCODING);
         }
-        let response = self.deliver(call).await?;
+        let mut response = self.deliver(call).await?;
+        if is_translated {
+            Own::mark(self.agent.client.port(), response.headers_mut());
+        } else if is_get && adapters::is_small_document(&response) {
+            adapters::mark_addresses(&mut response, &self.name, self.agent.client.port()).await;
+        }
         match contract {
             // Boxed, so that the future of every call does not carry this.
             Some(contract) if is_whole_result(&response) => {

@@ -63,7 +63,7 @@ impl Inbound {
     ) -> Result<Option<Keys>, Problem> {
         let Some(key) = &call.operation.key else { return Ok(None) };
         let (keyed, scope, id) = (Keyed::of(call, rules)?, call.scope(), call.message.as_str());
-        let capability = call.capability().map(|capability| capability.name.clone());
+        let capability = call.capability_name().map(str::to_owned);
         // A rehearsal is another call than the real thing. A declared key sees no other intent.
         let intent = call.intent.filter(|intent| !(keyed.by_declared && intent.has_side_effect()));
         let intent = intent.map_or("", Intent::as_str);

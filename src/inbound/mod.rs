@@ -12,6 +12,7 @@ mod deduplicate;
 mod deliver;
 mod inspect;
 mod key;
+mod listing;
 mod lookup;
 mod outcome;
 mod ownership;

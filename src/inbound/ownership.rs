@@ -1,17 +1,20 @@
 //! Whose sessions, tasks and conversations these are: which replica has one, and which caller may
 //! use it. To a stock server, all of a gateway's subjects are one anonymous user.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use futures_util::stream;
 use http::{HeaderMap, HeaderValue, Response};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 
-use super::{Inbound, InboundCall};
+use super::{ActiveProfile, Inbound, InboundCall};
 use crate::{
-    adapters::{self, Adapter, Messages, References},
+    adapters::{self, Adapter, Messages, References, session},
     protocol::{Code, Problem, stateful::Owner},
     store::Store,
+    telemetry::Metrics,
     transport::{Body, BoxError, Share, json_response, offload},
 };
 
@@ -39,12 +42,14 @@ impl Inbound {
     fn open_session(&self, call: &mut InboundCall) -> Result<(), Problem> {
         let Some(name) = adapters::session_header(&call.headers) else { return Ok(()) };
         match self.seal.open(&call.scope(), &call.headers[&name]) {
-            Some(id) => drop(call.headers.insert(name, id)),
+            Some(id) => {
+                call.active.observed.note_session();
+                call.headers.insert(name, id);
+            }
             // A server may have copied the header into a call to an agent of another kind.
             None if call.adapter.session_header().is_none() => drop(call.headers.remove(name)),
             None => {
-                let detail = format!("{} has no such session of yours: open a new one", self.name);
-                return Err(Problem::refusal(Code::NotFound, detail));
+                return Err(session::over(format!("{} has no such session of yours", self.name)));
             }
         }
         Ok(())
@@ -52,6 +57,7 @@ impl Inbound {
 
     pub(super) fn seal_session(&self, call: &InboundCall, answer: &mut HeaderMap) {
         let Some(name) = adapters::session_header(answer) else { return };
+        call.active.observed.note_session();
         let seal = |id: &HeaderValue| self.seal.close(&call.scope(), id.as_bytes());
         if let Some(sealed) = answer.get(&name).and_then(seal) {
             answer.insert(name, sealed);
@@ -66,12 +72,21 @@ impl Inbound {
     }
 
     /// Records this replica as the owner of what `response` names, and a subject as its holder.
+    /// A tool's error is counted on the way.
     pub(super) fn record_owner(
         &self,
         call: &InboundCall,
         response: Response<Body>,
     ) -> Response<Body> {
-        if response.body().is_end_stream() {
+        let tool = call.operation.tool.as_ref().map(|name| Tool {
+            name: name.clone(),
+            active: call.active.clone(),
+            metrics: self.metrics.clone(),
+        });
+        if response.status().is_server_error() {
+            tool.iter().for_each(Tool::count_error);
+        }
+        if response.body().is_end_stream() || response.extensions().get::<Problem>().is_some() {
             return response;
         }
         let watch = Watch {
@@ -83,6 +98,7 @@ impl Inbound {
             instance: self.settings.agent.instance.clone(),
             holder: call.claims.is_some().then(|| call.scope()),
             recorded: References::default(),
+            tool: tool.filter(|_| !response.status().is_server_error()),
         };
         let pass = |(mut body, mut watch): (Body, Option<Watch>)| async move {
             let frame = body.frame().await.transpose()?;
@@ -117,6 +133,26 @@ struct Watch {
     instance: String,
     holder: Option<String>,
     recorded: References,
+    tool: Option<Tool>,
+}
+
+/// The tool that a call is for.
+struct Tool {
+    name: String,
+    active: Arc<ActiveProfile>,
+    metrics: Arc<Metrics>,
+}
+
+impl Tool {
+    /// A caller may name any tool, so only those that are listed have a label of their own.
+    fn count_error(&self) {
+        let label = match self.active.profile.tool_index(&self.name) {
+            Some(_) => self.active.observed.tool_label(&self.name),
+            None => "other",
+        };
+        let help = "Calls of this agent's tools that it answered with an error.";
+        self.metrics.counter("reach_tool_errors_total", help, &[("tool", label)]).increment(1);
+    }
 }
 
 impl Watch {
@@ -130,14 +166,18 @@ impl Watch {
         let (adapter, mut messages) = (self.adapter, self.messages.push(data));
         messages.extend(has_ended.then(|| self.messages.finish()).flatten());
         for message in messages {
-            let named = offload(message.len(), move || adapter.created(&message)).await;
+            let told = offload(message.len(), move || adapter.read_answer(&message)).await;
+            if let Some(tool) = self.tool.take_if(|_| told.is_tool_error) {
+                tool.count_error();
+            }
+            let named = told.named;
             if named == self.recorded {
                 continue;
             }
             let keys = named.minted.iter().chain(&named.mentioned);
-            if let Err(error) =
-                self.store.set_owner(keys, &self.instance, self.holder.as_deref()).await
-            {
+            let held = self.store.set_owner(keys, &self.instance, self.holder.as_deref()).await;
+            let placed = self.store.set_owner(named.follows.iter(), &self.instance, None).await;
+            if let Err(error) = held.and(placed) {
                 tracing::debug!(%error, "a task's replica and holder were not recorded");
             }
             if !named.minted.is_empty() {

@@ -41,7 +41,7 @@ impl Outbound {
             Err(problem) => return self.refuse(problem),
         };
         // MCP tools share one path, so only the name tells them apart.
-        if let Ok(name) = HeaderValue::try_from(&*named_in(request.uri()).2) {
+        if let Ok(name) = HeaderValue::try_from(named_in(request.uri()).2.as_bytes()) {
             request.headers_mut().insert(headers::CAPABILITY, name);
         }
         let provider = destination.agent.header();

@@ -130,7 +130,10 @@ impl Outbound {
             }
         };
         head.method = method;
-        head.uri = route.try_into().map_err(|error| bad(format!("to: {error}")))?;
+        // The scheme and authority stay, since addresses in the answer lead back to them.
+        let mut uri = std::mem::take(&mut head.uri).into_parts();
+        uri.path_and_query = Some(route.try_into().map_err(|error| bad(format!("to: {error}")))?);
+        head.uri = uri.try_into().map_err(|error| bad(format!("to: {error}")))?;
         if let Some(agent) = agent {
             head.extensions.insert(NamedProvider(agent));
         }

@@ -116,7 +116,7 @@ impl Outbound {
         }
         self.count(call.exists.then_some(&call.to.agent), &response, call.started);
         self.report_mishap(&call, &response);
-        Span::end_with(span, response)
+        classify::word_refusal(&call, Span::end_with(span, response))
     }
 
     /// Answers a request that named no agent, or was too malformed to become a call.

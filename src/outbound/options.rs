@@ -58,7 +58,9 @@ impl CallOptions {
 
 /// Routes the operation by this instance's profile, and gives the target to send.
 fn route(call: &mut OutboundCall, profile: &Profile) -> Result<PathAndQuery, Problem> {
-    let named = headers::text(&call.headers, &headers::CAPABILITY);
+    // A tool's name need not be ASCII.
+    let named = call.headers.get(headers::CAPABILITY);
+    let named = named.and_then(|name| str::from_utf8(name.as_bytes()).ok());
     let (operation, mut target) = (&mut call.operation, call.to.target.clone());
     operation.route(profile, &call.path, target.path());
     if call.path.is_root()

@@ -4,14 +4,16 @@ use http::{Method, Request, Response};
 
 use super::{Affinity, Destination, Outbound, capability, catalogue, lookup};
 use crate::{
+    adapters::address,
     protocol::{Code, Problem, excerpt, headers, route::Route},
     transport::Body,
 };
 
 impl Outbound {
     /// Serves a request on the calling routes.
-    pub async fn serve(&self, request: Request<Body>) -> Response<Body> {
-        match Route::of(&request, self.name.namespace()) {
+    pub async fn serve(&self, mut request: Request<Body>) -> Response<Body> {
+        let home = self.name.namespace();
+        match Route::of(&request, home).or_else(|| well_known(&mut request, home)) {
             Some(Ok(Route { agent, target, prefix })) => {
                 let to = Destination { agent, target, route: prefix, affinity: Affinity::Any };
                 self.call(to, request).await
@@ -39,6 +41,15 @@ impl Outbound {
         };
         answer.unwrap_or_else(|problem| self.refuse(problem))
     }
+}
+
+/// The route of a request for a well-known page about an agent's URL.
+fn well_known<B>(request: &mut Request<B>, home: &str) -> Option<Result<Route, Problem>> {
+    let mut uri = request.uri().clone().into_parts();
+    uri.path_and_query =
+        Some(address::well_known_route(uri.path_and_query?.as_str())?.parse().ok()?);
+    *request.uri_mut() = uri.try_into().ok()?;
+    Route::of(request, home)
 }
 
 fn no_route<B>(request: &Request<B>) -> Problem {

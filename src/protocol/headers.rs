@@ -43,6 +43,8 @@ names! {
     SERVED "served",
     /// Between sidecars: the bodies of this call are the two directions of a WebSocket.
     UPGRADE "upgrade",
+    /// Between sidecars: the sender's end of a message that holds addresses.
+    BASE "base",
     /// On an async call's 202 and on a polled result: `running` or `done`.
     CALL_STATE "call-state",
     /// On a callback: the status of the answer that it carries.

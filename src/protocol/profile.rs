@@ -266,7 +266,7 @@ impl Capability {
 
     /// `None` for a name from another writer's record that no header can hold.
     pub fn header(&self) -> Option<http::HeaderValue> {
-        self.name.as_str().try_into().ok()
+        self.name.as_bytes().try_into().ok()
     }
 
     pub fn is_tool(&self) -> bool {

@@ -26,6 +26,10 @@ impl Route {
             }
         };
         let build = || {
+            if name == ".well-known" {
+                let remedy = "end the client's base URL with a slash, as in /agents/<name>/";
+                return Err(format!("the path names no agent: {remedy}"));
+            }
             let target =
                 if target.starts_with('/') { target.parse() } else { format!("/{target}").parse() };
             Ok(Self {

@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::profile::{Description, ProfileSources};
 use crate::{
+    adapters::Lister,
     config::Settings,
     health::Health,
     protocol::{State, discovery, is_failure},
@@ -35,11 +36,19 @@ pub async fn follow(
 ) {
     let (mut seen, mut _learning) = (0, None);
     let (mut known_so_far, mut rounds) = (Description::default(), 0);
+    let mut lister = Lister::default();
     // Every question to a stalled agent would wait in its accept queue.
     let answering = |health: &Health| health.starts > 0 && !health.stalled;
     while let Ok(starts) = health.wait_for(answering).await.map(|health| health.starts) {
         let restarted = std::mem::replace(&mut seen, starts) != starts;
         rounds = if restarted { 0 } else { (rounds + 1) % CARD_EVERY };
+        if restarted {
+            lister = Lister::default();
+        }
+        known_so_far
+            .discovered
+            .renew_tools(&agent, &settings, &mut lister, &profiles.observed)
+            .await;
         let answer = known_so_far.renew(&agent, &settings, rounds == 0).await;
         let known = profiles.update(|sources| {
             // What this process of the agent has said stands until it clearly says otherwise.
@@ -77,7 +86,7 @@ impl Description {
         afresh: bool,
     ) -> Result<Self, String> {
         let document = self.read_document(agent, settings).await;
-        self.discovered.renew(agent, settings, afresh).await;
+        self.discovered.renew_card(agent, settings, afresh).await;
         if !self.discovered.is_conclusive() {
             document.map_err(|why| format!("GET {}: {why}", discovery::PATH))?;
             if let Some(doubt) = self.discovered.doubt().filter(|_| self.capabilities.is_none()) {

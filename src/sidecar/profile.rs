@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
-    adapters::Discovered,
+    adapters::{Discovered, Observed},
     config::{self, Settings},
     inbound::ActiveProfile,
     policy::{Contracts, overlay},
@@ -15,6 +15,7 @@ use crate::{
 
 pub struct ProfileSources {
     name: AgentName,
+    pub observed: Arc<Observed>,
     sources: Mutex<Sources>,
     current: watch::Sender<Option<Arc<ActiveProfile>>>,
     file_watch: OnceLock<config::Watch>,
@@ -52,6 +53,7 @@ impl ProfileSources {
         };
         let profiles = Arc::new(Self {
             name: settings.agent.name()?,
+            observed: Arc::default(),
             sources: Mutex::new(sources),
             current: watch::Sender::new(None),
             file_watch: OnceLock::new(),
@@ -85,7 +87,7 @@ impl ProfileSources {
         let before = sources.clone();
         let result = change(&mut sources);
         if *sources != before {
-            self.current.send_replace(sources.combine(&self.name).map(Arc::new));
+            self.current.send_replace(sources.combine(&self.name, &self.observed).map(Arc::new));
         }
         result
     }
@@ -94,7 +96,7 @@ impl ProfileSources {
 impl Sources {
     /// `None` while it is not known which paths are open: an agent that has yet to answer might
     /// be about to close all but a few.
-    fn combine(&self, name: &AgentName) -> Option<ActiveProfile> {
+    fn combine(&self, name: &AgentName, observed: &Arc<Observed>) -> Option<ActiveProfile> {
         let described = self.described.as_ref()?.as_ref().ok();
         let mut profile = overlay::merge(&self.file, &self.overlay);
         if profile.capabilities.is_none() {
@@ -110,6 +112,8 @@ impl Sources {
             contracts: Contracts::of(&profile),
             profile: Arc::new(profile),
             legacy_headers,
+            is_closed: self.file.capabilities.is_some(),
+            observed: observed.clone(),
         })
     }
 

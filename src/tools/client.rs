@@ -144,6 +144,15 @@ pub fn is_problem(answer: &Response) -> bool {
 pub async fn problem(answer: Response) -> Failure {
     let from_head = Problem::from_head(answer.status(), answer.headers());
     let body = whole(answer).await.unwrap_or_default();
+    // A JSON-RPC request is refused with 200 and an error of that protocol.
+    let from_head = from_head.map(|problem| {
+        let answer: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+        match answer["error"]["message"].as_str().and_then(|text| text.split_once(": ")) {
+            Some((_, detail)) => Problem { detail: detail.to_owned(), ..problem.clone() }
+                .with_status(problem.code.status()),
+            None => problem,
+        }
+    });
     serde_json::from_slice(&body).ok().or(from_head).map_or_else(
         // A newer sidecar's code, which says nothing to this build about delivery.
         || Exit::InDoubt.because(format!("refused: {}", excerpt(&String::from_utf8_lossy(&body)))),

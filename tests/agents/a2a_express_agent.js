@@ -1,11 +1,12 @@
 // The JavaScript A2A SDK on Express, whose routes ignore letter case. It serves 1.0 and 0.3, as
-// JSON-RPC at /rpc and as HTTP+JSON below /v1. Every task waits for more input.
+// JSON-RPC at /rpc and as HTTP+JSON below /v1, all under $MOUNT. Every task waits for more input.
 const { AgentCard, Task, TaskStatusUpdateEvent } = require("@a2a-js/sdk");
 const { AgentEvent, DefaultRequestHandler, InMemoryTaskStore } = require("@a2a-js/sdk/server");
 const routes = require("@a2a-js/sdk/server/express");
 const express = require("express");
 
-const base = `http://127.0.0.1:${process.env.PORT}`;
+const mount = process.env.MOUNT ?? "";
+const base = `http://127.0.0.1:${process.env.PORT}${mount}`;
 const card = AgentCard.fromJSON({
   name: "keeper",
   description: "Keeps what it is told.",
@@ -43,7 +44,7 @@ const options = { requestHandler, userBuilder: routes.UserBuilder.noAuthenticati
 const cardOptions = { agentCardProvider: requestHandler, legacyCompat };
 
 express()
-  .use("/.well-known/agent-card.json", routes.agentCardHandler(cardOptions))
-  .use("/rpc", routes.jsonRpcHandler(options))
-  .use("/v1", routes.restHandler(options))
+  .use(`${mount}/.well-known/agent-card.json`, routes.agentCardHandler(cardOptions))
+  .use(`${mount}/rpc`, routes.jsonRpcHandler(options))
+  .use(`${mount}/v1`, routes.restHandler(options))
   .listen(process.env.PORT, "127.0.0.1");

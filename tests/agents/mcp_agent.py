@@ -3,6 +3,7 @@
 import os
 
 from mcp.server.mcpserver import Context, MCPServer
+from pydantic import BaseModel
 
 port = int(os.environ["PORT"])
 server = MCPServer("tools", log_level="WARNING")
@@ -26,6 +27,16 @@ def wipe() -> str:
     """Stands for anything that few may do."""
     wipes.append(1)
     return "wiped"
+
+
+class Name(BaseModel):
+    name: str
+
+
+@server.tool()
+async def greet(ctx: Context) -> str:
+    """Asks the client a question."""
+    return f"hello {(await ctx.elicit('Who is there?', Name)).data.name}"
 
 
 server.run("streamable-http", port=port)

@@ -10,7 +10,7 @@ from mcp import Client, MCPError
 async def replicas(url, mode, calls):
     async with Client(url, mode=mode) as client:
         assert (client.protocol_version >= "2026") == (mode == "auto")
-        assert {tool.name for tool in (await client.list_tools()).tools} == {"who", "add", "wipe"}
+        assert {tool.name for tool in (await client.list_tools()).tools} == {"who", "add", "greet"}
         try:
             await client.call_tool("wipe")
             raise AssertionError("wipe was allowed")

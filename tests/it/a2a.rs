@@ -61,7 +61,7 @@ async fn a_card_is_a_profile_and_a_message_runs_once() {
     assert_eq!(again.header("agent-reach-replayed"), Some("true"));
     assert_eq!(again.json()["id"], "a longer id");
     assert_eq!(again.json()["result"], first.json()["result"]);
-    send(json!(3), "m-1", "other").await.problem(409, "message_id_reused");
+    send(json!(3), "m-1", "other").await.rpc_error("message_id_reused");
     assert!(send(json!(4), "m-2", "hi").await.ok().text().contains("demo/caller 2"));
 
     let content = json!({"messageId": "m-3", "role": "ROLE_USER", "parts": [{"text": "hi"}]});
@@ -141,4 +141,147 @@ async fn a_malformed_card_at_start_is_reported_and_a_mended_one_is_picked_up() {
     agent.page(CARD, 200, json!({"name": "Asker", "url": "http://0.0.0.0:1/rpc"}));
     let is_closed = async || asker.get("/agents/asker/admin").answer().await.status == 404;
     eventually("the card closes the other paths", is_closed).await;
+}
+
+fn card_at(url: &str) -> Value {
+    json!({"name": "Asker", "skills": [], "url": url})
+}
+
+/// Answers a message with itself, and has no card but those that it is given.
+async fn cardless() -> Agent {
+    Agent::start(
+        |call| async move { reply(if call.method == "GET" { 404 } else { 200 }, call.body) },
+    )
+    .await
+}
+
+/// Sends one message twice, and checks that the agent gets it once.
+async fn runs_once(caller: &Sidecar, agent: &Agent, path: &str) {
+    for id in [1, 2] {
+        let request = message(json!(id), json!({"messageId": path}));
+        assert_eq!(caller.post(path).json(&request).answer().await.ok().json(), request);
+    }
+    let is_it = |call: &&Call| call.header("agent-reach-message-id") == Some(path);
+    assert_eq!(agent.calls().iter().filter(is_it).count(), 1, "{path}");
+}
+
+#[tokio::test]
+async fn a_message_runs_once_though_the_card_is_guarded_and_other_paths_stay_open() {
+    let agent = cardless().await;
+    agent.page(CARD, 401, "");
+    let Pair { caller, .. } = &Pair::around(agent.port).await;
+    for path in ["/agents/worker/", "/agents/worker/a2a/billing"] {
+        runs_once(caller, &agent, path).await;
+    }
+    assert_eq!(
+        caller.post("/agents/worker/other").body("plain").answer().await.ok().text(),
+        "plain"
+    );
+}
+
+#[tokio::test]
+async fn a_second_agent_is_found_by_a_replica_that_never_served_its_card() {
+    let agent = cardless().await;
+    agent.page(CARD, 200, card_at("http://0.0.0.0:1/rpc"));
+    let mut second = card_at("https://shop.example/public/refunds/rpc");
+    second["additionalInterfaces"] = json!([{"url": "/admin"}]);
+    agent.page(&format!("/refunds{CARD}"), 200, second);
+    agent.page(&format!("/files{CARD}"), 200, "any file");
+    let Pair { caller, mesh, .. } = &Pair::around(agent.port).await;
+
+    runs_once(caller, &agent, "/agents/worker/refunds/rpc").await;
+    let card = caller.get(&format!("/agents/worker/refunds{CARD}")).answer().await.ok().json();
+    assert_eq!(card["url"], caller.url("/agents/worker/refunds/rpc"));
+
+    let profile = json!({"capabilities": [{"name": "a2a"}]});
+    let _listed = mesh.sidecar("listed").agent(agent.port).profile(profile).start().await;
+    let is_refused = async |request: reqwest::RequestBuilder| {
+        let answer = request.answer().await;
+        assert_eq!(answer.header("agent-reach-error"), Some("capability_not_found"), "{answer:?}");
+    };
+    for path in ["worker/admin", "worker/refunds/admin", "listed/refunds/rpc"] {
+        is_refused(caller.post(&format!("/agents/{path}")).json(&message(json!(1), json!({}))))
+            .await;
+    }
+    for mount in ["worker/files", "listed/refunds"] {
+        is_refused(caller.get(&format!("/agents/{mount}{CARD}"))).await;
+    }
+}
+
+#[tokio::test]
+async fn an_agents_own_card_leads_through_the_mesh_from_any_path() {
+    let agent = Agent::start(|call| async move {
+        let host = call.header("x-host").or(call.header("host")).unwrap();
+        reply_json(200, card_at(&format!("http://{host}/billing")))
+    })
+    .await;
+    let Pair { caller, .. } = &Pair::around(agent.port).await;
+    let (get, routed) =
+        (|| caller.get("/agents/worker/assistants/7"), caller.url("/agents/worker/billing"));
+    for (request, url) in [
+        (get(), &*routed),
+        (get().header("x-host", "worker.demo.svc"), &routed),
+        (get().header("x-host", "shop.example").header("a2a-version", "1.0"), &routed),
+        (get().header("x-host", "127.0.0.1:1"), "http://127.0.0.1:1/billing"),
+    ] {
+        assert_eq!(request.answer().await.ok().json(), card_at(url));
+    }
+}
+
+#[tokio::test]
+async fn a_card_that_names_a_public_path_leads_to_the_one_in_the_profile() {
+    let (mesh, agent) = (Mesh::start().await, cardless().await);
+    agent.page(CARD, 200, card_at("https://shop.example/public/billing/rpc"));
+    let profile = json!({"capabilities": [{"name": "a2a", "path": "/rpc"}]});
+    let _asker = mesh.sidecar("asker").agent(agent.port).profile(profile).start().await;
+    let caller = mesh.sidecar("caller").start().await;
+    let card = caller.get(&format!("/agents/asker{CARD}")).answer().await.ok().json();
+    assert_eq!(card["url"], caller.url("/agents/asker/rpc"));
+    runs_once(&caller, &agent, "/agents/asker/rpc").await;
+}
+
+#[tokio::test]
+async fn the_older_route_of_the_extended_card_is_open_if_the_card_has_one() {
+    const EXTENDED: &str = "/agent/authenticatedExtendedCard";
+    let (agent, mut card) = (cardless().await, card_at("http://0.0.0.0:1/"));
+    card["supportsAuthenticatedExtendedCard"] = true.into();
+    [CARD, EXTENDED].into_iter().for_each(|path| agent.page(path, 200, &card));
+    let Pair { caller, .. } = &Pair::around(agent.port).await;
+    let extended = caller.get(&format!("/agents/worker{EXTENDED}")).answer().await.ok().json();
+    assert_eq!(extended["url"], caller.url("/agents/worker/"));
+}
+
+#[tokio::test]
+async fn a_malformed_request_gets_the_servers_own_error() {
+    let agent = PythonAgent::start("tests/agents/a2a_agent.py", &[]).await;
+    let Pair { caller, .. } = &Pair::around(agent.port).await;
+    let rpc = |method: &str, params| {
+        json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).to_string()
+    };
+    for (path, kind, body) in [
+        ("/", "application/json", "{not json".to_owned()),
+        ("/", "application/json", "[]".to_owned()),
+        ("/", "application/json", r#"{"id": 1}"#.to_owned()),
+        ("/", "application/json", rpc("NoSuchMethod", json!({}))),
+        ("/", "application/json", rpc("SendMessage", json!({}))),
+        ("/", "application/json", rpc("GetTask", json!("not an object"))),
+        ("/", "application/json", rpc("GetTask", json!({"id": "unknown"}))),
+        ("/", "text/plain", "{'jsonrpc': '2.0'}".to_owned()),
+        ("/rest/message:send", "application/json", "{}".to_owned()),
+        ("/rest/message:send", "text/plain", "{".to_owned()),
+        ("/rest/tasks/unknown:cancel", "application/json", String::new()),
+    ] {
+        let ask = async |base: String| {
+            let request = client()
+                .post(base + path)
+                .header("a2a-version", "1.0")
+                .header("content-type", kind);
+            let answer = request.body(body.clone()).answer().await;
+            (answer.status, answer.text())
+        };
+        assert_eq!(
+            ask(caller.url("/agents/worker")).await,
+            ask(format!("http://127.0.0.1:{}", agent.port)).await
+        );
+    }
 }

@@ -6,6 +6,7 @@
 mod support;
 
 mod a2a;
+mod addresses;
 mod architecture;
 mod async_calls;
 mod calling;
@@ -29,6 +30,7 @@ mod issuer;
 mod keyed_calls;
 mod kubernetes;
 mod mcp;
+mod mcp_servers;
 mod monitoring;
 mod observing;
 mod openapi;
@@ -41,6 +43,7 @@ mod registry;
 mod replaying;
 mod results;
 mod retries;
+mod sdks;
 mod sessions;
 mod settings;
 mod signing;

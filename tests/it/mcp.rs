@@ -114,7 +114,7 @@ async fn a_denied_tool_is_never_reached() {
         (&denied.json()["id"], &denied.json()["error"]["code"]),
         (&json!(7), &json!(-32000))
     );
-    refused(denied, 403, "forbidden");
+    denied.rpc_error("forbidden");
     for path in ["/MCP/", "/%6dcp", "/mcp/below"] {
         let request = caller.get(&format!("/agents/tools{path}")).body(wipe.clone());
         request.answer().await.problem(403, "forbidden");
@@ -132,11 +132,7 @@ async fn a_denied_tool_is_never_reached() {
         400,
         "bad_request",
     );
-    refused(
-        post(&caller, wipe.replace("wipe", "Wipe")).answer().await,
-        404,
-        "capability_not_found",
-    );
+    post(&caller, wipe.replace("wipe", "Wipe")).answer().await.rpc_error("capability_not_found");
     refused(post(&caller, wipe.clone() + &" ".repeat(64 << 10)).answer().await, 413, "too_large");
     let is_wipe = |call: &Call| String::from_utf8_lossy(&call.body).to_lowercase().contains("wipe");
     assert!(!agent.calls().iter().any(is_wipe));
@@ -157,19 +153,20 @@ async fn a_profile_can_restrict_a_tool_of_an_older_server() {
         post(&caller, rpc("tools/call", json!({"name": "add", "arguments": arguments})))
     };
     add(json!({"a": 1})).answer().await.ok();
-    refused(add(json!({"b": 1})).answer().await, 422, "schema_violation");
+    add(json!({"b": 1})).answer().await.rpc_error("schema_violation");
     let bare = caller.post("/capabilities/add").json(&json!({"a": 1})).answer().await.ok().json();
     assert_eq!(bare["params"], json!({"name": "add", "arguments": {"a": 1}}));
     assert!(agent.calls().iter().any(|call| call.method == "DELETE"), "sessions are left open");
 }
 
 #[tokio::test]
-async fn a_malformed_tool_list_is_reported_and_opens_no_tool() {
+async fn a_malformed_tool_list_is_reported_and_leaves_the_catalogue_without_tools() {
     let (mesh, agent) = (Mesh::start().await, lax_server(json!([{"tools": "add"}])).await);
     let tools = tools(&mesh, agent.port, "/mcp").start().await;
     tools.process.wait_for_log("no list of tools").await;
     let caller = mesh.sidecar("caller").start().await;
     post(&caller, rpc("ping", json!({}))).answer().await.ok();
     let add = post(&caller, rpc("tools/call", json!({"name": "add"})));
-    refused(add.answer().await, 404, "capability_not_found");
+    assert!(add.answer().await.ok().json()["result"].is_object());
+    caller.post("/capabilities/add").answer().await.problem(404, "capability_not_found");
 }

@@ -13,6 +13,12 @@ use crate::{
 /// Where a card is served, the current place first.
 pub const PATHS: [&str; 2] = ["/.well-known/agent-card.json", "/.well-known/agent.json"];
 
+/// Cards run to a few KiB; one is held in memory while it is read.
+pub const LARGEST: usize = 1 << 20;
+
+/// Where servers of 0.3 and before have the extended card, beside their JSON-RPC endpoint.
+const EXTENDED: &str = "/agent/authenticatedExtendedCard";
+
 /// The name of the one capability that a card gives.
 const CAPABILITY: &str = "a2a";
 
@@ -55,6 +61,27 @@ pub fn is_meant_as_one(page: &[u8]) -> bool {
     marks.into_iter().chain(INTERFACE_LISTS).any(has) || (has("name") && has("url"))
 }
 
+/// The URLs of its interfaces, if a document that nobody expected to be a card is one.
+pub fn urls_if_card(document: &[u8]) -> Vec<String> {
+    let is_card = |card: &Object<'_>| {
+        card.text(&["name"]).is_some()
+            && card.raw("skills").is_some_and(|skills| skills.get().starts_with('['))
+    };
+    let Some(card) = parse(document).ok().filter(is_card) else { return Vec::new() };
+    let listed = INTERFACE_LISTS.iter().flat_map(|key| list(&card, key).unwrap_or_default());
+    listed.filter_map(|interface| interface.text(&["url"])).chain(card.text(&["url"])).collect()
+}
+
+/// What comes before the card's own place in `path`.
+pub fn mount_of(path: &str) -> Option<&str> {
+    PATHS.iter().find_map(|page| path.strip_suffix(page))
+}
+
+/// Whether this is the capability that a card gives.
+pub fn is_endpoint(capability: &Capability) -> bool {
+    capability.name == CAPABILITY && capability.protocol == Some(Protocol::A2a)
+}
+
 /// Adds what a card says to `profile`, whose own words win. If `is_closed`, the endpoint is exposed
 /// only where the profile lists it: by path, or by the name `a2a` with no path.
 pub fn add_to(profile: &mut Profile, card: &Profile, is_closed: bool) {
@@ -72,6 +99,8 @@ pub fn add_to(profile: &mut Profile, card: &Profile, is_closed: bool) {
         if listed.name == CAPABILITY && listed.path.is_none() {
             let Capability { path, other_paths, protocol, long_running, .. } = endpoint.clone();
             *listed = Capability { path, other_paths, protocol, long_running, ..listed.clone() };
+        } else if listed.name == CAPABILITY && listed.protocol.is_none() {
+            (listed.protocol, listed.long_running) = (endpoint.protocol, endpoint.long_running);
         } else if covering.contains(&index) {
             listed.protocol.get_or_insert(Protocol::A2a);
         }
@@ -98,6 +127,16 @@ pub fn profile(card: &[u8]) -> Result<Profile, String> {
             }
         }
     }
+    let extended = ["supportsAuthenticatedExtendedCard", "supports_authenticated_extended_card"];
+    if let Some(first) =
+        paths.first().filter(|_| extended.iter().any(|key| card.get(key) == Some(true)))
+    {
+        let folder = first.rsplit_once('/').map_or("", |(folder, _)| folder);
+        let mut places =
+            ["", folder, first.trim_end_matches('/')].map(|at| format!("{at}{EXTENDED}")).to_vec();
+        places.dedup();
+        paths.extend(places);
+    }
     let (path, other_paths) =
         paths.split_first().ok_or("it names no endpoint: give it supportedInterfaces or a url")?;
     let endpoint = Capability {
@@ -119,21 +158,84 @@ pub fn profile(card: &[u8]) -> Result<Profile, String> {
     })
 }
 
+/// The endpoint of an agent whose card is under `mount`. It may open no path outside of that.
+pub fn mounted_profile(card: &[u8], mount: &str) -> Option<Profile> {
+    let Capability { path, other_paths, .. } = profile(card).ok()?.capabilities?.pop()?;
+    let inside = |path: &String| tails(path).find(|tail| is_within(tail, mount)).map(str::to_owned);
+    let mut paths = path.iter().chain(&other_paths).filter_map(inside);
+    let endpoint = Capability {
+        path: Some(paths.next()?),
+        other_paths: paths.collect(),
+        ..Capability::default()
+    };
+    Some(Profile { capabilities: Some(vec![endpoint]), ..Profile::default() })
+}
+
+/// What is known of an agent's real paths. A card may name public ones, whose prefix an ingress strips.
+#[derive(Default)]
+pub enum Place {
+    #[default]
+    Unknown,
+    /// They are under the same prefix as the card.
+    Mount(String),
+    Listed(std::sync::Arc<Profile>),
+}
+
+impl Place {
+    /// The real path for an interface's `path`, if it can be told.
+    fn real(&self, path: &str, binding: &str) -> Option<String> {
+        let profile = match self {
+            Self::Unknown => return None,
+            Self::Mount(mount) => {
+                return tails(path).find(|tail| is_within(tail, mount)).map(str::to_owned);
+            }
+            Self::Listed(profile) => profile,
+        };
+        let is_rest = binding == "HTTP+JSON";
+        let at = |path: &str| {
+            let routes = if is_rest { &REST_ROUTES[..] } else { &[""] };
+            let path = |route| RoutePath::parse(&format!("{path}{route}")).ok();
+            routes.iter().find_map(|route| profile.capability_at(&path(route)?))
+        };
+        if at(path).is_some() {
+            return None;
+        }
+        let speaks = |listed: &Capability| listed.protocol == Some(Protocol::A2a);
+        let mut endpoints = profile.listed().iter().filter(|listed| speaks(listed));
+        let only = endpoints
+            .next()
+            .filter(|only| !is_rest && !only.is_subtree() && endpoints.next().is_none());
+        let stripped = tails(path).find(|tail| at(tail).is_some_and(speaks));
+        stripped.map(str::to_owned).or_else(|| only.map(Capability::call_path))
+    }
+}
+
+/// `path`, and what is left of it as one segment after another is stripped from its start.
+fn tails(path: &str) -> impl Iterator<Item = &str> {
+    /// No ingress strips more, and each tail costs a look at the profile.
+    const MOST_STRIPPED: usize = 8;
+    path.match_indices('/').map(|(start, _)| &path[start..]).chain([""]).take(MOST_STRIPPED + 1)
+}
+
+fn is_within(path: &str, mount: &str) -> bool {
+    path.strip_prefix(mount).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
 /// Leads every routing URL of a card, or of a JSON-RPC answer that holds one, through `base`,
 /// as in `http://127.0.0.1:8910/agents/planner`.
-pub fn reroute(body: &[u8], base: &str) -> Result<Bytes, String> {
+pub fn reroute(body: &[u8], base: &str, place: &Place) -> Result<Bytes, String> {
     let mut outer = parse(body)?;
     if let Some(result) = outer.raw("result").filter(|_| outer.raw("jsonrpc").is_some()) {
-        let card = reroute_card(parse(result.get().as_bytes())?, base)?;
+        let card = reroute_card(parse(result.get().as_bytes())?, base, place)?;
         outer.replace("result", &card);
     }
     // Also where it looks like an answer: the client may read it as a card all the same.
-    reroute_card(outer, base).map(json::into_bytes)
+    reroute_card(outer, base, place).map(json::into_bytes)
 }
 
-fn reroute_card(mut card: Object<'_>, base: &str) -> Result<Box<RawValue>, String> {
+fn reroute_card(mut card: Object<'_>, base: &str, place: &Place) -> Result<Box<RawValue>, String> {
     let reroute = |interface: &mut Object<'_>| {
-        let url = Interface::read(interface)?.url_under(base);
+        let url = Interface::read(interface)?.url_under(base, place);
         interface.replace("url", &json::raw(&url));
         Ok::<_, String>(())
     };
@@ -191,9 +293,14 @@ impl Interface {
         }
     }
 
-    fn url_under(&self, base: &str) -> String {
+    fn url_under(&self, base: &str, place: &Place) -> String {
         if self.binding != "GRPC" {
-            return format!("{base}{}", self.rest);
+            let (path, query) =
+                self.rest.split_at(self.rest.find(['?', '#']).unwrap_or(self.rest.len()));
+            return format!(
+                "{base}{}{query}",
+                place.real(path, &self.binding).as_deref().unwrap_or(path)
+            );
         }
         // A gRPC address has no path; the client names the agent in its metadata.
         let (scheme, address) = base.split_once("://").unwrap_or(("http", base));
@@ -231,6 +338,10 @@ mod tests {
     use super::*;
 
     const BASE: &str = "http://127.0.0.1:8910/agents/a";
+
+    fn reroute(card: &[u8], base: &str) -> Result<Bytes, String> {
+        super::reroute(card, base, &Place::Unknown)
+    }
 
     fn rerouted(card: &Value) -> Value {
         serde_json::from_slice(&reroute(card.to_string().as_bytes(), BASE).unwrap()).unwrap()
@@ -298,6 +409,41 @@ mod tests {
             at_rpc(json!({"name": "a2a", "required_claims": ["x"]})),
             Some((Protocol::A2a, 1))
         );
+    }
+
+    #[test]
+    fn a_public_path_leads_to_the_real_one() {
+        let listed = |capabilities: Value| {
+            Place::Listed(serde_json::from_value(json!({"capabilities": capabilities})).unwrap())
+        };
+        let at = |name: &str, path: &str| json!({"name": name, "path": path, "protocol": "a2a"});
+        let (one, two) = (
+            listed(json!([at("a", "/rpc")])),
+            listed(json!([at("a", "/rpc"), at("b", "/b/rpc"), at("c", "/rest/*")])),
+        );
+        for (place, binding, public, real) in [
+            (&one, "JSONRPC", "/public/rpc", Some("/rpc")),
+            (&one, "JSONRPC", "/public", Some("/rpc")),
+            (&one, "HTTP+JSON", "/public/rest", None),
+            (&two, "JSONRPC", "/public/b/rpc", Some("/b/rpc")),
+            (&two, "JSONRPC", "/b/rpc", None),
+            (&two, "JSONRPC", "/public", None),
+            (&two, "HTTP+JSON", "/public/rest/", Some("/rest/")),
+            (&Place::Mount("/b".into()), "JSONRPC", "/public/b/rpc", Some("/b/rpc")),
+            (&Place::Mount("/b".into()), "JSONRPC", "/bb/rpc", None),
+        ] {
+            assert_eq!(place.real(public, binding).as_deref(), real, "{public}");
+        }
+    }
+
+    #[test]
+    fn a_mounted_card_opens_nothing_outside_its_mount() {
+        let card = json!({"url": "https://x/public/b/rpc", "supportsAuthenticatedExtendedCard": true,
+            "additionalInterfaces": [{"url": "/admin"}, {"url": "/*"}]});
+        let profile = mounted_profile(card.to_string().as_bytes(), "/b").unwrap();
+        let open = |path| profile.capability_at(&RoutePath::parse(path).unwrap()).is_some();
+        assert!(["/b/rpc", "/b/agent/authenticatedExtendedCard"].into_iter().all(open));
+        assert!(!["/admin", "/b/other", EXTENDED].into_iter().any(open));
     }
 
     #[test]

@@ -1,7 +1,10 @@
 //! What an A2A request asks for. Only known methods have a known reach, so that what a gateway's
 //! subject may do never rests on recognising what it may not.
 
-use http::Method;
+use std::sync::LazyLock;
+
+use http::{HeaderName, Method};
+use memchr::memmem::Finder;
 use serde_json::Value;
 
 use super::{
@@ -14,13 +17,23 @@ use crate::{
         jsonrpc,
         operation::{Classifier, Endpoint, Operation, References, Request},
     },
-    protocol::{Code, MessageId, Problem, Protocol, excerpt},
+    protocol::{Code, MessageId, Problem, Protocol, RoutePath, excerpt},
 };
 
 const MESSAGE_ID: [&str; 2] = ["messageId", "message_id"];
 
 /// Where a send has its message. The second is 0.3's HTTP+JSON binding.
 const MESSAGE: [&str; 2] = ["message", "request"];
+
+/// Clients of 1.0 send it with every request.
+pub const VERSION_HEADER: HeaderName = HeaderName::from_static("a2a-version");
+
+/// How the paths of the HTTP+JSON binding end, in matching form.
+const SENDS: [&str; 2] = ["/message:send", "/message:stream"];
+const EXTENDED_CARDS: [&str; 3] =
+    ["/extendedagentcard", "/v1/card", "/agent/authenticatedextendedcard"];
+
+static JSON_RPC: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(br#""jsonrpc""#));
 
 pub struct A2a;
 
@@ -59,7 +72,13 @@ impl Action {
 
 impl Classifier for A2a {
     fn recognises(&self, request: Request<'_>, routed: &Operation) -> bool {
-        is_public_card(request) || routed.speaks(request.profile, Protocol::A2a)
+        is_public_card(request)
+            || routed.speaks(request.profile, Protocol::A2a)
+            || may_be_one(request)
+    }
+
+    fn disowns(&self, read: &Operation) -> bool {
+        read.references.is_none() && !read.translates_answer
     }
 
     fn classify(&self, request: Request<'_>, operation: &mut Operation) -> Result<(), Problem> {
@@ -67,22 +86,77 @@ impl Classifier for A2a {
         for page in card::PATHS {
             operation.route_page(request, page, Endpoint::Description);
         }
-        if !operation.speaks(request.profile, Protocol::A2a) {
+        let is_declared = operation.speaks(request.profile, Protocol::A2a);
+        let is_from_client = request.fields.contains_key(VERSION_HEADER);
+        // A client may have been given any path for the card.
+        operation.translates_answer |=
+            is_from_client && request.method == Method::GET && !is_route(request.path);
+        // Another adapter has read it if it has references.
+        if !is_declared && (operation.references.is_some() || !is_one(request)) {
             return Ok(());
         }
-        let mut ids = References::default();
+        let mut ids = *operation.references.take().unwrap_or_default();
         let read = read(request, operation, &mut ids);
         let is_own = operation.request_id.is_some() || !ids.minted.is_empty();
         operation.is_inert = is_own && !operation.creates;
+        if !is_declared {
+            operation.is_long_running = true;
+        }
+        if !is_declared && !is_from_client {
+            // Another API may use these words, so it is refused only what is known to be another's.
+            ids.mentioned.append(&mut ids.minted);
+            (ids.unbounded, operation.is_inert) = (None, false);
+        }
         operation.references = Some(Box::new(ids));
         read.map_err(|why| Problem::refusal(Code::BadRequest, format!("bad A2A request: {why}")))
     }
 }
 
 /// An agent may be mounted below a prefix, with its card.
-fn is_public_card(request: Request<'_>) -> bool {
-    request.method == Method::GET
-        && card::PATHS.iter().any(|path| request.path.as_str().ends_with(path))
+pub fn is_public_card(request: Request<'_>) -> bool {
+    request.method == Method::GET && card::mount_of(request.path.as_str()).is_some()
+}
+
+/// Whether a GET of `path` can be for nothing but a card.
+pub fn is_card_route(path: &RoutePath) -> bool {
+    card::mount_of(path.as_str()).is_some() || ends_in(path, &EXTENDED_CARDS)
+}
+
+/// Whether `path` has the form of a route of the HTTP+JSON binding.
+pub fn is_route(path: &RoutePath) -> bool {
+    ends_in(path, &SENDS)
+        || ends_in(path, &EXTENDED_CARDS)
+        || path.as_str().split('/').any(|each| each == "tasks")
+}
+
+fn ends_in(path: &RoutePath, ends: &[&str]) -> bool {
+    ends.iter().any(|end| path.as_str().ends_with(end))
+}
+
+/// A first look, which every plain call gets, at a request to a path that is not known to speak A2A.
+fn may_be_one(request: Request<'_>) -> bool {
+    if request.method != Method::POST {
+        return request.fields.contains_key(VERSION_HEADER);
+    }
+    let is_rpc =
+        |body: &[u8]| body.trim_ascii_start().starts_with(b"{") && JSON_RPC.find(body).is_some();
+    names_route(request) || request.body.is_some_and(|body| is_rpc(body))
+}
+
+/// Many other APIs have `/tasks` too, so that alone shows nothing.
+fn names_route(request: Request<'_>) -> bool {
+    let has_verb = || ends_in(request.path, &[":send", ":stream", ":cancel", ":subscribe"]);
+    is_route(request.path) && (has_verb() || request.fields.contains_key(VERSION_HEADER))
+}
+
+/// Whether a request that may be one shows by itself that it is.
+fn is_one(request: Request<'_>) -> bool {
+    let body = object(request).unwrap_or_default();
+    let method = body.text(&["method"]).filter(|_| body.raw("jsonrpc").is_some());
+    let is_known = |method: String| {
+        Action::of(&method).is_some() || request.fields.contains_key(VERSION_HEADER)
+    };
+    names_route(request) || method.is_some_and(is_known)
 }
 
 /// A server goes by the path or by the body's method, so both are read.
@@ -91,8 +165,7 @@ fn read(
     operation: &mut Operation,
     ids: &mut References,
 ) -> Result<(), String> {
-    let route = |ends: [&str; 2]| ends.iter().any(|end| request.path.as_str().ends_with(end));
-    operation.translates_answer |= route(["/extendedagentcard", "/v1/card"]);
+    operation.translates_answer |= ends_in(request.path, &EXTENDED_CARDS);
     ids.in_target(request);
     if let Err(why) = json::check_encoding(request.fields)
         && request.body.is_some_and(|body| !body.is_empty())
@@ -102,7 +175,7 @@ fn read(
     // A body that cannot be read is the agent's to refuse.
     let Ok(body) = object(request).map_err(|why| ids.unbounded = Some(why)) else { return Ok(()) };
     ids.in_body(&body);
-    if route(["/message:send", "/message:stream"]) {
+    if ends_in(request.path, &SENDS) {
         read_send(&body, operation, ids)?;
     }
     if !body.members().any(|(key, _)| matches!(&*fold(key), "jsonrpc" | "method")) {
@@ -281,6 +354,32 @@ mod tests {
             ("POST /\ncontent-type: application/json; charset=utf-7\n\n{}", Code::BadRequest),
         ] {
             assert_eq!(refusal(request), Some(code), "{request}");
+        }
+    }
+
+    #[test]
+    fn a_message_is_known_at_any_path_and_other_apis_are_left_alone() {
+        let unlisted =
+            |text: &str| trial::classify(&A2a, "null", &trial::request(text).unwrap()).unwrap();
+        let send =
+            r#"{"params":{"message":{"messageId":"m"}},"method":"message/send","jsonrpc":"2.0"}"#;
+        for text in [
+            format!("POST /a/b\n\n{send}"),
+            "POST /a/v1/message:send\n\n{\"message\":{\"messageId\":\"m\"}}".into(),
+        ] {
+            assert_eq!(unlisted(&text).message_id.unwrap().as_str(), "m");
+        }
+        assert_eq!(
+            unlisted("GET /a/tasks/t\na2a-version: 1.0").references.unwrap().minted,
+            [task("t")]
+        );
+        for text in [
+            "GET /a/tasks/t".to_owned(),
+            "POST /tasks\n\n{\"id\": 1}".to_owned(),
+            format!("POST /log\n\n{{\"seen\": {send}}}"),
+            format!("POST /\n\n{}", send.replace("message/send", "mail/send")),
+        ] {
+            assert!(A2a.disowns(&unlisted(&text)), "{text}");
         }
     }
 

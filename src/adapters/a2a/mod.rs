@@ -2,49 +2,84 @@
 
 pub mod card;
 mod classify;
+mod mounts;
 mod references;
+mod refusal;
 
+use std::sync::LazyLock;
+
+use card::Place;
 pub use classify::A2a;
 use futures_util::future::BoxFuture;
-use http::{Response, StatusCode};
+use http::{HeaderMap, Method, Response, StatusCode};
+use memchr::memmem::Finder;
+pub use mounts::Mounts;
+use serde_json::Value;
 
 use super::{
-    adapter::{Adapter, Caller},
+    adapter::{Adapter, Caller, Refused, Told},
+    address::Own,
     canonical::Members,
-    operation::{Operation, References},
+    operation::Operation,
+    rewrite,
 };
 use crate::{
-    protocol::{Code, Delivered, Problem, headers},
+    protocol::{AgentName, Code, Delivered, Problem, Protocol},
     transport::{Body, offload},
 };
 
-/// Cards run to a few KiB; this one is held in memory while it is rewritten.
-const LARGEST_CARD: usize = 1 << 20;
+static SKILLS: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(br#""skills""#));
 
 impl Adapter for A2a {
+    /// An agent may also hand out the cards of others, and those stay as they are.
+    fn holds_addresses(&self, document: &[u8], agent: &AgentName, own: Own) -> bool {
+        let is_own = |url: &String| {
+            let host =
+                url.split_once("://").and_then(|(_, rest)| rest.split(['.', ':', '/']).next());
+            own.target_of(url).is_some() || host == Some(agent.id())
+        };
+        SKILLS.find(document).is_some() && card::urls_if_card(document).iter().any(is_own)
+    }
+
+    fn recognises_answer(&self, response: &Response<Body>, own: Own) -> bool {
+        own.0.is_some() && rewrite::is_plain_json(response)
+    }
+
     /// Leads a card's URLs back through the caller's sidecar.
     fn translate_answer<'a>(
         &self,
-        response: Response<Body>,
-        Caller { agent, base, .. }: Caller<'a>,
+        mut response: Response<Body>,
+        caller: Caller<'a>,
     ) -> BoxFuture<'a, Result<Response<Body>, Problem>> {
+        let (place, is_asked_for) = (place(&caller), caller.operation.translates_answer);
+        let is_certain =
+            is_asked_for && (caller.method != Method::GET || classify::is_card_route(caller.path));
+        let Caller { agent, translation, .. } = caller;
+        let faulty = move |why: String| {
+            let detail = format!("the A2A card of {agent} needs mending: {why}");
+            Problem::new(Code::AgentFailed, detail).with_delivered(Delivered::Yes)
+        };
         Box::pin(async move {
-            if response.status() != StatusCode::OK {
+            if response.status() != StatusCode::OK
+                || !(is_certain || rewrite::is_plain_json(&response))
+            {
                 return Ok(response);
             }
-            let (mut head, body) = response.into_parts();
-            let card = match body.bytes(LARGEST_CARD).await {
-                Ok(card) => offload(card.len(), move || card::reroute(&card, &base)).await,
-                Err(error) => {
-                    Err(format!("it cannot be read within {LARGEST_CARD} bytes: {error}"))
-                }
+            let Some(page) = rewrite::peek(response.body_mut(), card::LARGEST).await else {
+                let unread = || faulty(format!("it cannot be read within {} bytes", card::LARGEST));
+                return if is_certain { Err(unread()) } else { Ok(response) };
             };
-            let card = card.map_err(|why| {
-                let detail = format!("the A2A card of {agent} needs mending: {why}");
-                Problem::new(Code::AgentFailed, detail).with_delivered(Delivered::Yes)
-            })?;
-            headers::forget_bytes(&mut head.headers);
-            Ok(Response::from_parts(head, card.into()))
+            let name = agent.clone();
+            let card = offload(page.len(), move || {
+                let is_card = is_certain
+                    || (is_asked_for && !card::urls_if_card(&page).is_empty())
+                    || Self.holds_addresses(&page, &name, translation.own);
+                is_card.then(|| card::reroute(&page, &translation.base(), &place))
+            });
+            match card.await.transpose().map_err(faulty)? {
+                Some(card) => Ok(rewrite::replace(response, card)),
+                None => Ok(response),
+            }
         })
     }
 
@@ -63,7 +98,27 @@ impl Adapter for A2a {
         operation.message_id.as_ref().and_then(|_| classify::digest(body))
     }
 
-    fn created(&self, message: &[u8]) -> References {
-        references::created(message).unwrap_or_default()
+    fn is_client(&self, fields: &HeaderMap) -> bool {
+        fields.contains_key(classify::VERSION_HEADER)
+    }
+
+    fn word_refusal(&self, problem: &Problem, refused: Refused<'_>) -> Option<(StatusCode, Value)> {
+        Some(refusal::word(problem, refused.operation.request_id.as_deref()))
+    }
+
+    fn read_answer(&self, message: &[u8]) -> Told {
+        Told { named: references::created(message).unwrap_or_default(), ..Told::default() }
+    }
+}
+
+/// The profile speaks only for the card at the root, and for the endpoints that it lists.
+fn place(caller: &Caller<'_>) -> Place {
+    match (card::mount_of(caller.spelled), &caller.profile) {
+        (Some(""), Some(profile)) => Place::Listed(profile.clone()),
+        (Some(mount), _) => Place::Mount(mount.to_owned()),
+        (None, Some(profile)) if caller.operation.speaks(profile, Protocol::A2a) => {
+            Place::Listed(profile.clone())
+        }
+        (None, _) => Place::Unknown,
     }
 }

@@ -4,6 +4,6 @@ mod classify;
 mod status;
 
 pub use classify::Grpc;
-pub use status::translate;
+pub use status::{status_name, translate};
 
 impl super::adapter::Adapter for Grpc {}

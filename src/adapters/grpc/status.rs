@@ -28,6 +28,15 @@ pub fn translate<B: From<Bytes>>(response: &mut Response<B>) {
     }
 }
 
+/// The status as `google.rpc.Code` spells it, such as `NOT_FOUND`.
+pub fn status_name(problem: &Problem) -> String {
+    let word_by_word = |name: String, (index, letter): (usize, char)| {
+        let gap = if index > 0 && letter.is_ascii_uppercase() { "_" } else { "" };
+        format!("{name}{gap}{}", letter.to_ascii_uppercase())
+    };
+    format!("{:?}", status(problem)).char_indices().fold(String::new(), word_by_word)
+}
+
 fn status(problem: &Problem) -> Status {
     match problem.code {
         Code::BadRequest

@@ -5,6 +5,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, Method};
 use serde::de::{Deserializer, Error, SeqAccess, Visitor};
 
+use super::references;
 use crate::{
     adapters::{
         json::{self, Object, fold},
@@ -16,6 +17,37 @@ use crate::{
 
 pub const TOOL_CALL: &str = "tools/call";
 
+pub const SESSION_HEADER: http::HeaderName = http::HeaderName::from_static("mcp-session-id");
+
+/// Where a server says how to log in (RFC 9728). Its endpoint's path may come before or after.
+const LOGIN_PAGE: &str = "/.well-known/oauth-protected-resource";
+
+/// The requests that change nothing beyond the caller's own session. Notifications do not either.
+const READS: [&str; 18] = [
+    "initialize",
+    "ping",
+    "server/discover",
+    "logging/setLevel",
+    "completion/complete",
+    "subscriptions/listen",
+    "tools/list",
+    "prompts/list",
+    "prompts/get",
+    "resources/list",
+    "resources/templates/list",
+    "resources/read",
+    "resources/subscribe",
+    "resources/unsubscribe",
+    "tasks/get",
+    "tasks/list",
+    "tasks/result",
+    // An answer to the server's own question.
+    "",
+];
+
+/// The requests whose result may be a task, or a state to echo.
+const CREATE: [&str; 3] = [TOOL_CALL, "prompts/get", "resources/read"];
+
 pub struct Mcp;
 
 impl Classifier for Mcp {
@@ -25,35 +57,59 @@ impl Classifier for Mcp {
             endpoint.protocol == Some(Protocol::Mcp) && endpoint.is_above(request.path)
         };
         routed.speaks(request.profile, Protocol::Mcp)
+            || is_login_page(request)
             || (routed.endpoint != Endpoint::Unlisted
                 && request.profile.listed().iter().any(is_below))
     }
 
-    /// A tool that is not listed is refused, since a server might take an unknown spelling for a
-    /// tool that policy denies.
     fn classify(&self, request: Request<'_>, operation: &mut Operation) -> Result<(), Problem> {
+        if is_login_page(request) {
+            for page in request.profile.listed().iter().flat_map(login_pages) {
+                operation.route_page(request, &page, Endpoint::Description);
+            }
+            operation.translates_answer = true;
+        }
         let Some(body) = request.body else {
             let detail = "an MCP request is read whole before it is allowed, and this one is \
                           streamed: send a body within limits.buffered_body, with no upgrade";
             return Err(Problem::refusal(Code::TooLarge, detail));
         };
+        operation.only_reads = operation
+            .capability(request.profile)
+            .is_some_and(|at| at.protocol == Some(Protocol::Mcp));
         read(request, body, operation)
             .map_err(|why| Problem::refusal(Code::BadRequest, format!("bad MCP request: {why}")))?;
         operation.is_inert = operation.tool.is_none();
         if request.method == Method::DELETE && operation.is_inert {
             operation.cancels = Some(Cancel::Session);
         }
-        let Some(name) = &operation.tool else { return Ok(()) };
-        let index = request.profile.tool_index(name).ok_or_else(|| {
-            let detail = format!(
-                "the agent lists no tool {}: see GET /v1/agents, or declare it in the profile with protocol: mcp-tool",
-                excerpt(name)
-            );
-            Problem::refusal(Code::CapabilityNotFound, detail)
-        })?;
-        operation.endpoint = Endpoint::Capability(index);
-        Ok(())
+        if let Some(ids) = &mut operation.references
+            && request.fields.contains_key(SESSION_HEADER)
+        {
+            // The session says which replica it is.
+            ids.follows = None;
+        }
+        let Some(name) = operation.tool.take() else { return Ok(()) };
+        (operation.only_reads, operation.creates) = (false, true);
+        operation.route_tool(request.profile, &name)
     }
+}
+
+fn is_login_page(request: Request<'_>) -> bool {
+    let path = request.path.as_str();
+    request.method == Method::GET
+        && (path.starts_with(LOGIN_PAGE) || path.ends_with(LOGIN_PAGE))
+        && request.body.is_some_and(|body| body.is_empty())
+}
+
+/// The places of the page that speaks of `capability`, if that is an endpoint.
+fn login_pages(capability: &Capability) -> Vec<String> {
+    if capability.protocol != Some(Protocol::Mcp) {
+        return Vec::new();
+    }
+    let at = capability.call_path();
+    let at = at.trim_end_matches('/');
+    vec![LOGIN_PAGE.to_owned(), format!("{LOGIN_PAGE}{at}"), format!("{at}{LOGIN_PAGE}")]
 }
 
 fn read(request: Request<'_>, body: &[u8], operation: &mut Operation) -> Result<(), String> {
@@ -61,7 +117,7 @@ fn read(request: Request<'_>, body: &[u8], operation: &mut Operation) -> Result<
     if body.trim_ascii_start().starts_with(b"[") {
         json::check_encoding(request.fields)?;
         let mut json = serde_json::Deserializer::from_slice(body);
-        let batch = json.deserialize_seq(Batch(request.fields));
+        let batch = json.deserialize_seq(Batch(request.fields, operation));
         return batch.and_then(|()| json.end()).map_err(unreadable);
     }
     let message = if body.is_empty() { Ok(Object::default()) } else { Object::parse(body) };
@@ -85,7 +141,7 @@ fn read(request: Request<'_>, body: &[u8], operation: &mut Operation) -> Result<
         let params: Object<'_> = message.get("params").unwrap_or_default();
         operation.cancels = params.raw("requestId").map(|id| Cancel::Request(id.to_owned()));
     }
-    if let Some((name, params)) = tool_call(request.fields, &message)? {
+    if let Some((name, params)) = read_message(request.fields, &message, operation)? {
         let arguments = params.raw("arguments").map(|raw| raw.get().as_bytes());
         let start = arguments.and_then(|arguments| body.element_offset(arguments.first()?));
         let range = start.zip(arguments).map(|(start, arguments)| start..start + arguments.len());
@@ -94,16 +150,23 @@ fn read(request: Request<'_>, body: &[u8], operation: &mut Operation) -> Result<
     Ok(())
 }
 
-/// The tool's name and the call's `params`. `None` for a handshake, a listing and the like.
-fn tool_call<'m>(
+/// For a tool call, gives the tool's name and the call's `params`.
+fn read_message<'m>(
     fields: &HeaderMap,
     message: &'m Object<'_>,
+    operation: &mut Operation,
 ) -> Result<Option<(String, Object<'m>)>, String> {
     message.check_keys(&["method", "params"])?;
-    if message.raw("method").is_none() {
-        return check_mirror(fields, "mcp-method", "").map(|()| None);
-    }
-    let method: String = message.get("method").ok_or("its method is not a string")?;
+    let method: String = match message.raw("method") {
+        Some(_) => message.get("method").ok_or("its method is not a string")?,
+        None => String::new(),
+    };
+    let params: Option<Object<'_>> = message.get("params");
+    operation.only_reads &= READS.contains(&&*method) || method.starts_with("notifications/");
+    operation.lists_tools |= method == "tools/list";
+    operation.creates |= CREATE.contains(&&*method);
+    let ids = operation.references.get_or_insert_default();
+    references::named(&method, params.as_ref().unwrap_or(&Object::default()), ids);
     check_mirror(fields, "mcp-method", &method)?;
     if method != TOOL_CALL {
         if fold(&method) == fold(TOOL_CALL) {
@@ -111,7 +174,7 @@ fn tool_call<'m>(
         }
         return Ok(None);
     }
-    let params: Object<'_> = message.get("params").ok_or("a tool call needs a params object")?;
+    let params = params.ok_or("a tool call needs a params object")?;
     params.check_keys(&["name", "arguments"])?;
     let name: String = params.get("name").ok_or("a tool call needs a string in params.name")?;
     check_mirror(fields, "mcp-name", &name)?;
@@ -138,7 +201,7 @@ fn check_mirror(fields: &HeaderMap, name: &str, expected: &str) -> Result<(), St
 
 /// A call is one capability with one answer, so tool calls come alone. Other messages may share a
 /// batch, as the 2025-03-26 revision allows.
-struct Batch<'h>(&'h HeaderMap);
+struct Batch<'r>(&'r HeaderMap, &'r mut Operation);
 
 impl<'j> Visitor<'j> for Batch<'_> {
     type Value = ();
@@ -149,7 +212,7 @@ impl<'j> Visitor<'j> for Batch<'_> {
 
     fn visit_seq<A: SeqAccess<'j>>(self, mut batch: A) -> Result<(), A::Error> {
         while let Some(message) = batch.next_element::<Object<'j>>()? {
-            if tool_call(self.0, &message).map_err(A::Error::custom)?.is_some() {
+            if read_message(self.0, &message, self.1).map_err(A::Error::custom)?.is_some() {
                 return Err(A::Error::custom("a batch may not hold a tool call"));
             }
         }
@@ -190,6 +253,25 @@ mod tests {
             assert_eq!(operation.endpoint, Endpoint::Capability(1));
             assert_eq!(operation.arguments_in(&body.into()), r#"{"a": 1}"#);
         }
+    }
+
+    #[test]
+    fn an_unlisted_tool_stays_with_the_endpoint_unless_it_looks_like_a_listed_one() {
+        let called = |name: &str| classified("", &CALL.replace("wipe", name));
+        assert_eq!(called("sweep").unwrap().endpoint, Endpoint::Capability(0));
+        for name in ["Wipe", " wipe", "wi_pe", r"wipe\u0000x", "MCP", "mcp", "", &"x".repeat(129)] {
+            assert_eq!(called(name).unwrap_err().code, Code::CapabilityNotFound, "{name}");
+        }
+    }
+
+    #[test]
+    fn only_known_methods_are_reads() {
+        let reads = |body| classified("", body).unwrap().only_reads;
+        assert!(
+            ["", r#"{"method":"initialize"}"#, r#"{"id":1,"result":{}}"#].into_iter().all(reads)
+        );
+        let batch = r#"[{"method":"tasks/cancel"},{"method":"ping"}]"#;
+        assert!(![CALL, r#"{"method":"files/erase"}"#, batch].into_iter().any(reads));
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! The sidecar as a client of its own agent's MCP server: it lists the tools, and calls one for a
 //! caller that sent only arguments.
 
+use std::collections::HashSet;
+
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header,
@@ -10,16 +12,19 @@ use serde::Serialize;
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    classify::{TOOL_CALL, header_text},
+    classify::{SESSION_HEADER, TOOL_CALL, header_text},
     tools::{Tool, mirrored},
 };
 use crate::{
-    adapters::{events::Messages, json},
+    adapters::{
+        events::Messages,
+        json,
+        jsonrpc::{self, METHOD_NOT_FOUND},
+    },
     protocol::{Capability, excerpt, headers},
     transport::{AgentClient, Body, SendError, offload},
 };
 
-pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
 pub const VERSION_HEADER: &str = "mcp-protocol-version";
 
 const STATELESS: &str = "2026-07-28";
@@ -33,23 +38,16 @@ const MOST_TOOLS: usize = 2000;
 
 const LARGEST_ANSWER: usize = 16 << 20;
 
-const METHOD_NOT_FOUND: i64 = -32601;
-
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error(transparent)]
     Send(#[from] SendError),
     #[error("it answered with the error {}", excerpt(&.0.to_string()))]
     Rpc(Value),
+    #[error("it answered {0} with no JSON-RPC result")]
+    Refused(StatusCode),
     #[error("{0}")]
     Malformed(String),
-}
-
-pub async fn list_tools(agent: &AgentClient, path: &str) -> Result<Vec<Tool>, Failure> {
-    let mut client = Client::open(agent, path, HeaderMap::new()).await?;
-    let tools = client.pages().await;
-    client.close().await;
-    tools
 }
 
 /// The tool's result. `fields` are the call's headers, so that the server sees who is calling.
@@ -101,30 +99,34 @@ impl Envelope<Value> {
     }
 }
 
-struct Client<'a> {
-    agent: &'a AgentClient,
+pub struct Client {
+    agent: AgentClient,
     target: Uri,
     fields: HeaderMap,
     is_stateless: bool,
     last_id: u64,
 }
 
-impl<'a> Client<'a> {
-    async fn open(agent: &'a AgentClient, path: &str, fields: HeaderMap) -> Result<Self, Failure> {
+impl Client {
+    pub async fn open(agent: &AgentClient, path: &str, fields: HeaderMap) -> Result<Self, Failure> {
         let target = path.parse().map_err(|_| Failure::Malformed("that is not a path".into()))?;
-        let mut client = Self { agent, target, fields, is_stateless: true, last_id: 0 };
+        let mut client =
+            Self { agent: agent.clone(), target, fields, is_stateless: true, last_id: 0 };
         client.set("content-type", "application/json");
         client.set("accept", "application/json, text/event-stream");
         client.set(VERSION_HEADER, STATELESS);
         let found = client.ask("server/discover", json!({})).await.unwrap_or_default();
         if found["supportedVersions"].as_array().is_some_and(|all| all.contains(&STATELESS.into()))
         {
+            client.fields.remove(SESSION_HEADER);
             return Ok(client);
         }
         client.is_stateless = false;
         for name in [VERSION_HEADER, "mcp-method"] {
             client.fields.remove(name);
         }
+        // Some servers open a session even for a request that they refuse.
+        client.end_session().await;
         let hello =
             json!({"protocolVersion": WITH_SESSIONS, "capabilities": {}, "clientInfo": about()});
         let agreed = client.ask("initialize", hello).await?;
@@ -134,8 +136,8 @@ impl<'a> Client<'a> {
         Ok(client)
     }
 
-    async fn pages(&mut self) -> Result<Vec<Tool>, Failure> {
-        let (mut tools, mut params) = (Vec::new(), json!({}));
+    pub async fn list_tools(&mut self) -> Result<Vec<Tool>, Failure> {
+        let (mut tools, mut params, mut cursors) = (Vec::new(), json!({}), HashSet::new());
         for _ in 0..MOST_PAGES {
             let mut page = match self.ask("tools/list", params).await {
                 // A server of prompts or resources alone.
@@ -151,7 +153,9 @@ impl<'a> Client<'a> {
                     Err(error) => tracing::warn!(%error, "a malformed MCP tool is left out"),
                 }
             }
-            match page["nextCursor"].as_str().filter(|cursor| !cursor.is_empty()) {
+            // Some servers end their last page with the cursor that led to it.
+            let is_new = |cursor: &&str| !cursor.is_empty() && cursors.insert((*cursor).to_owned());
+            match page["nextCursor"].as_str().filter(is_new) {
                 _ if tools.len() > MOST_TOOLS => break,
                 Some(cursor) => params = json!({"cursor": cursor}),
                 None => return Ok(tools),
@@ -181,10 +185,36 @@ impl<'a> Client<'a> {
 
     async fn exchange(&mut self, request: Bytes) -> Result<Box<RawValue>, Failure> {
         let response = self.send(Method::POST, request).await?;
-        if let Some(id) = response.headers().get(SESSION_HEADER).filter(|_| !self.is_stateless) {
+        if let Some(id) = response.headers().get(SESSION_HEADER) {
             self.fields.entry(SESSION_HEADER).or_insert(id.clone());
         }
-        outcome(response).await
+        let (head, mut body) = response.into_parts();
+        let mut messages = Messages::new(&head.headers);
+        while let Some(frame) = body.frame().await {
+            let data = frame.map_err(SendError::Lost)?.into_data().unwrap_or_default();
+            for message in messages.push(&data) {
+                match Said::read(message).await {
+                    Some(Said::Outcome(outcome)) => return outcome,
+                    Some(Said::Question { reply }) => self.reply(reply).await?,
+                    None => {}
+                }
+            }
+            if messages.bytes_read() > LARGEST_ANSWER {
+                return Err(Failure::Malformed(format!(
+                    "its answer is over {LARGEST_ANSWER} bytes"
+                )));
+            }
+        }
+        match Said::read(messages.finish().unwrap_or_default()).await {
+            Some(Said::Outcome(outcome)) => outcome,
+            _ => Err(Failure::Refused(head.status)),
+        }
+    }
+
+    /// The request that led to the question has arrived, whatever becomes of this one.
+    async fn reply(&mut self, reply: Bytes) -> Result<(), SendError> {
+        let sent = self.send(Method::POST, reply).await;
+        sent.map(drop).map_err(|error| SendError::Lost(error.into()))
     }
 
     /// Follows one redirect, since stock servers insist on their own trailing slash, or its absence.
@@ -206,10 +236,15 @@ impl<'a> Client<'a> {
         self.agent.send(request(&self.target)).await
     }
 
-    async fn close(mut self) {
+    pub async fn close(mut self) {
+        self.end_session().await;
+    }
+
+    async fn end_session(&mut self) {
         if self.fields.contains_key(SESSION_HEADER) {
             // The server expires a session that it will not let us end.
             self.send(Method::DELETE, Bytes::new()).await.ok();
+            self.fields.remove(SESSION_HEADER);
         }
     }
 
@@ -220,32 +255,41 @@ impl<'a> Client<'a> {
     }
 }
 
-/// The result of a request, past any notifications that the server streams ahead of it.
-async fn outcome(response: Response<Body>) -> Result<Box<RawValue>, Failure> {
-    let read = |message: Vec<u8>| {
+/// A message in the answer to a request, other than a notification.
+enum Said {
+    Outcome(Result<Box<RawValue>, Failure>),
+    /// The server waits for the reply before it goes on.
+    Question {
+        reply: Bytes,
+    },
+}
+
+impl Said {
+    async fn read(message: Vec<u8>) -> Option<Self> {
         offload(message.len(), move || {
             let message = json::Object::parse(&message).ok()?;
+            if let Some(method) = message.get::<String>("method") {
+                return Some(Self::Question { reply: reply_to(&method, &jsonrpc::id(&message)?) });
+            }
             let error = message.get::<Value>("error").filter(|error| !error.is_null());
             let result = || message.raw("result").map(|result| Ok(result.to_owned()));
-            error.map(|error| Err(Failure::Rpc(error))).or_else(result)
+            error.map(|error| Err(Failure::Rpc(error))).or_else(result).map(Self::Outcome)
         })
-    };
-    let (head, mut body) = response.into_parts();
-    let mut messages = Messages::new(&head.headers);
-    while let Some(frame) = body.frame().await {
-        let data = frame.map_err(SendError::Lost)?.into_data().unwrap_or_default();
-        for message in messages.push(&data) {
-            if let Some(outcome) = read(message).await {
-                return outcome;
-            }
-        }
-        if messages.bytes_read() > LARGEST_ANSWER {
-            return Err(Failure::Malformed(format!("its answer is over {LARGEST_ANSWER} bytes")));
-        }
+        .await
     }
-    let nothing = || format!("it answered {} with no JSON-RPC result", head.status);
-    let outcome = read(messages.finish().unwrap_or_default()).await;
-    outcome.unwrap_or_else(|| Err(Failure::Malformed(nothing())))
+}
+
+/// There is no user or model behind the sidecar, and it has declared no capability.
+fn reply_to(method: &str, id: &RawValue) -> Bytes {
+    let mut reply = json!({"jsonrpc": "2.0", "id": id});
+    if method == "ping" {
+        reply["result"] = json!({});
+    } else {
+        let message =
+            "this caller sent bare arguments and cannot be asked: call the tool with an MCP client";
+        reply["error"] = json!({"code": METHOD_NOT_FOUND, "message": message});
+    }
+    reply.to_string().into()
 }
 
 fn about() -> Value {

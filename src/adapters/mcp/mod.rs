@@ -3,19 +3,29 @@
 
 mod classify;
 mod client;
+mod endpoint;
+mod lister;
+mod listing;
+mod references;
 pub mod tools;
+
+use std::collections::HashSet;
 
 use bytes::Bytes;
 pub use classify::Mcp;
-pub use client::list_tools;
-use client::{Failure, SESSION_HEADER, VERSION_HEADER};
+use classify::SESSION_HEADER;
+use client::{Failure, VERSION_HEADER};
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, header};
+pub use lister::Lister;
+use serde_json::{Value, json};
 
 use super::{
-    adapter::{Adapter, Conclusion, Refused},
+    adapter::{Adapter, Caller, Conclusion, Refused, Told},
+    address::{Own, Translation},
+    events,
     json::{self, Object},
-    jsonrpc,
+    jsonrpc, rewrite, session,
 };
 use crate::{
     protocol::{Capability, Code, Delivered, Problem, headers},
@@ -34,16 +44,81 @@ impl Adapter for Mcp {
         fields.contains_key(VERSION_HEADER)
     }
 
-    fn word_refusal(&self, problem: Problem, refused: Refused<'_>) -> Response<Body> {
-        if !self.is_client(refused.fields)
-            && !headers::has_token(refused.fields, &header::ACCEPT, "text/event-stream")
-        {
-            return problem.into_response();
+    /// Many clients end their session on an HTTP error, so a request's own error comes with 200.
+    /// The status stays where MCP gives it a meaning, and where there is no request to answer.
+    fn word_refusal(&self, problem: &Problem, refused: Refused<'_>) -> Option<(StatusCode, Value)> {
+        let takes_events = headers::has_token(refused.fields, &header::ACCEPT, "text/event-stream");
+        if !takes_events && !self.is_client(refused.fields) {
+            return None;
         }
         // At an agent with no `mcp_path`, the request was not read as MCP.
-        let unread =
-            || jsonrpc::id(&Object::parse(refused.body.filter(|body| body.len() <= SMALL)?).ok()?);
-        jsonrpc::error(problem, refused.operation.request_id.clone().or_else(unread).as_deref())
+        let unread = || {
+            let message = Object::parse(refused.body.filter(|body| body.len() <= SMALL)?).ok()?;
+            message.raw("jsonrpc").and(jsonrpc::id(&message))
+        };
+        let id = refused.operation.request_id.clone().or_else(unread);
+        let mut body =
+            jsonrpc::error(id.as_deref(), jsonrpc::code(problem), problem, json!(problem));
+        // A client of the older transport takes no events here, and reads no answer to a POST.
+        if id.is_some()
+            && takes_events
+            && problem.code != Code::BadRequest
+            && !session::is_over(problem)
+        {
+            return Some((StatusCode::OK, body));
+        }
+        json_patch::merge(&mut body, &json!(problem));
+        Some((problem.status(), body))
+    }
+
+    fn recognises_answer(&self, response: &Response<Body>, _: Own) -> bool {
+        response.status() == StatusCode::OK
+            && events::is_stream(response.headers())
+            && !response.headers().contains_key(header::CONTENT_LENGTH)
+    }
+
+    /// The address in the older transport's first event, or in the page that says how to log in.
+    fn translate_answer<'a>(
+        &self,
+        mut response: Response<Body>,
+        Caller { translation, .. }: Caller<'a>,
+    ) -> BoxFuture<'a, Result<Response<Body>, Problem>> {
+        Box::pin(async move {
+            if Self.recognises_answer(&response, translation.own) {
+                let instance = response.headers().get(headers::INSTANCE).cloned();
+                let translate =
+                    move |address: &str| message_address(address, &translation, instance.as_ref());
+                return Ok(response.map(|body| endpoint::translated(body, translate)));
+            }
+            if rewrite::is_plain_json(&response)
+                && let Some(page) = rewrite::peek(response.body_mut(), SMALL).await
+                && let Some(page) = login_page(&page, &translation)
+            {
+                return Ok(rewrite::replace(response, page));
+            }
+            Ok(response)
+        })
+    }
+
+    /// A call with bare arguments gets the bare result.
+    fn read_answer(&self, message: &[u8]) -> Told {
+        let message = Object::parse(message).unwrap_or_default();
+        let result = message.get::<Object<'_>>("result");
+        let result =
+            result.as_ref().filter(|_| message.raw("jsonrpc").is_some()).unwrap_or(&message);
+        let has_error = message.get::<Object<'_>>("error").is_some();
+        Told {
+            named: references::created(result),
+            is_tool_error: has_error || result.get("isError") == Some(true),
+        }
+    }
+
+    fn tools_in(&self, message: &[u8]) -> Vec<String> {
+        listing::names(message)
+    }
+
+    fn hide_tools(&self, message: &[u8], hidden: &HashSet<String>) -> Option<Bytes> {
+        listing::without(message, hidden)
     }
 
     /// A round that only asks for input is not the result.
@@ -92,4 +167,25 @@ impl Adapter for Mcp {
             }
         })
     }
+}
+
+/// It leads to the replica that has the stream.
+fn message_address(address: &str, to: &Translation, instance: Option<&HeaderValue>) -> String {
+    let address = match to.url(address) {
+        Some(url) => url,
+        None if address.contains("//") => return address.to_owned(),
+        None => address.to_owned(),
+    };
+    let instance = instance.and_then(|instance| instance.to_str().ok());
+    instance.map(|instance| session::wrap_address(instance, &address)).unwrap_or(address)
+}
+
+/// A client checks that the page speaks of the URL that it called.
+fn login_page(page: &[u8], to: &Translation) -> Option<Bytes> {
+    let mut page = Object::parse(page).ok()?;
+    let resource = to.url(&page.text(&["resource"])?)?;
+    page.replace("resource", &json::raw(&resource));
+    // It covers the old address, and would take precedence.
+    page.remove("signed_metadata");
+    Some(json::into_bytes(json::raw(&page)))
 }

@@ -5,15 +5,15 @@ use serde_json::{Value, value::RawValue};
 
 use super::classify::header_text;
 use crate::{
-    adapters::json::Object,
+    adapters::{
+        json::Object,
+        operation::{LONGEST_TOOL_NAME, is_tool_name},
+    },
     protocol::{Capability, Effect, Profile, Protocol, excerpt},
 };
 
 /// The capability of every message that is not a tool call.
 const ENDPOINT: &str = "mcp";
-
-/// MCP's own limit on a tool's name.
-const LONGEST_NAME: usize = 128;
 
 /// One entry of `tools/list`.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -29,11 +29,9 @@ pub struct Tool {
 impl Tool {
     pub fn read(entry: Value) -> Result<Self, String> {
         let tool = Self::deserialize(entry).map_err(|error| excerpt(&error.to_string()))?;
-        if !(1..=LONGEST_NAME).contains(&tool.name.len()) || tool.name.contains(char::is_control) {
-            return Err(format!(
-                "its name {} is not 1 to {LONGEST_NAME} characters",
-                excerpt(&tool.name)
-            ));
+        if !is_tool_name(&tool.name) {
+            let name = excerpt(&tool.name);
+            return Err(format!("its name {name} is not 1 to {LONGEST_TOOL_NAME} characters"));
         }
         Ok(tool)
     }

@@ -155,7 +155,7 @@ async fn an_mcp_session_serves_only_the_subject_that_opened_it() {
         assert_eq!((answer.status, answer.header("agent-reach-error")), (404, Some("not_found")));
     }
     first.sidecar.process.kill();
-    assert_eq!(call(second.post(path, &alice), session, "wipe").await.status, 403);
+    call(second.post(path, &alice), session, "wipe").await.rpc_error("forbidden");
     let who = call(second.post(path, &alice), session, "who").await.ok();
     assert!(who.text().contains("demo/gateway 0"), "{}", who.text());
     assert_eq!(who.header("mcp-session-id"), Some(session));
@@ -181,11 +181,11 @@ async fn an_a2a_task_serves_only_the_subject_that_began_it() {
         ("CancelTask", by_id.clone()),
         ("SendMessage", message("2", &task["contextId"])),
     ] {
-        rpc("bob", method, params).await.problem(404, "not_found");
+        rpc("bob", method, params).await.rpc_error("not_found");
     }
     let rest = format!("/agents/worker/rest/tasks/{}", task["id"].as_str().unwrap());
     gateway.get(&rest, &world.token("bob")).answer().await.problem(404, "not_found");
-    rpc("bob", "ListTasks", json!({})).await.problem(403, "forbidden");
+    rpc("bob", "ListTasks", json!({})).await.rpc_error("forbidden");
 
     assert_eq!(rpc("alice", "GetTask", by_id).await.ok().json()["result"]["id"], task["id"]);
     let next = rpc("alice", "SendMessage", message("2", &task["contextId"])).await.ok();

@@ -92,6 +92,16 @@ impl Answer {
         assert_eq!(got, (status, Some(code)), "{}", self.text());
         self.json()
     }
+
+    /// Asserts that a sidecar refused a JSON-RPC request with this code, and gives the error's text.
+    #[track_caller]
+    pub fn rpc_error(&self, code: &str) -> String {
+        let answer = self.problem(200, code);
+        assert_eq!(Vec::from_iter(answer.as_object().unwrap().keys()), ["error", "id", "jsonrpc"]);
+        let message = answer["error"]["message"].as_str().unwrap();
+        assert!(message.starts_with(code), "{message}");
+        message.to_owned()
+    }
 }
 
 /// Adds `.answer()` to a request: send it and read the whole response.
