@@ -9,7 +9,7 @@ PYTHON_SOURCE := $(shell find $(wildcard benches clients examples) -name '*.py' 
 # Most integration tests wait on other processes, so more of them than cores can run at once.
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: build demo test test-cluster test-cluster-tools lint bench chaos tune layout
+.PHONY: build demo test conformance test-cluster test-cluster-tools lint bench chaos tune layout
 
 # Guided by the profile that `make tune` recorded.
 build:
@@ -26,6 +26,12 @@ test:
 	@$(INSTALL) curl etcd redis-server promtool prometheus chromium helm opa grpcurl faketime
 	@scripts/install.sh venv venv-mcp1 node-modules
 	cargo test --locked
+
+# The official MCP suite, directly and through the mesh.
+conformance:
+	@$(INSTALL) python3 node-22 node-modules
+	cargo build --locked
+	PATH="$(CURDIR)/.cache/tools/bin:$$PATH" python3 tests/conformance/run.py target/debug/reach
 
 # Changes the cluster that you name, as in: make test-cluster CONTEXT=kind-reach [VALUES=FILE]
 test-cluster: test-cluster-tools

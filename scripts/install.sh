@@ -26,6 +26,7 @@ is_present() {
     # The A2A SDK `require`s an ES module, which Node can from 20.19 on. Debian 12 has 18.
     node-modules) with_own_node node -e 'process.exit(process.features.require_module ? 0 : 1)' &&
       command -v npm ;;
+    node-22) with_own_node node -e 'process.exit(parseInt(process.versions.node) < 22 ? 1 : 0)' ;;
     # Raw profiles are read only by the LLVM release that wrote them, so the system's will not do.
     llvm-profdata) .cache/tools/bin/llvm-profdata merge --version | grep -F "$(llvm_release)" ;;
     *) command -v "$1" ;;
@@ -43,7 +44,7 @@ plan() {
     promtool) debian+=(prometheus) ;;
     nginx) debian+=(nginx-light) ;;
     h2load) debian+=(nghttp2-client) ;;
-    node-modules) conda+=(nodejs=22) ;;
+    node-modules | node-22) conda+=(nodejs=22) ;;
     helm) conda+=(kubernetes-helm) ;;
     llvm-profdata) conda+=("llvm-tools=$(llvm_release)") ;;
     opa | grpcurl) conda+=("$1") ;;
