@@ -31,6 +31,9 @@ pub struct Owned {
     pub interrupt: CancellationToken,
     pub warned_of_memory: Once,
     shielded: Mutex<HashMap<ContextId, Shielded>>,
+    /// What was held back goes one at a time. A stock server fails on a cancellation that comes
+    /// together with the end of its session, and drops a connection that other calls use.
+    releasing: tokio::sync::Mutex<()>,
 }
 
 /// A keyed tool call that is under way.
@@ -52,8 +55,8 @@ impl Default for Owned {
         let tasks = TaskTracker::new();
         // A closed tracker still takes tasks; closing only lets `wait` return when none is left.
         tasks.close();
-        let (interrupt, shielded) = Default::default();
-        Self { tasks, interrupt, warned_of_memory: Once::new(), shielded }
+        let (interrupt, shielded, releasing) = Default::default();
+        Self { tasks, interrupt, warned_of_memory: Once::new(), shielded, releasing }
     }
 }
 
@@ -106,6 +109,7 @@ impl Inbound {
         let inbound = self.clone();
         tokio::spawn(async move {
             join_all(ended.iter().map(CancellationToken::cancelled)).await;
+            let _turn = inbound.owned.releasing.lock().await;
             call.deadline = Instant::now() + call.timeout;
             // Nobody is left to hear how it went.
             drop(inbound.deliver_in_time(call).await);
