@@ -48,7 +48,9 @@ lint:
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --no-default-features -- -D warnings
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
-	$(VENV)/mypy --strict --scripts-are-modules $(PYTHON_SOURCE)
+	$(VENV)/mypy --strict --scripts-are-modules $(filter-out examples/payments/%,$(PYTHON_SOURCE))
+	@scripts/install.sh venv-mcp1
+	$(VENV)/mypy --strict --python-executable .cache/venv-mcp1/bin/python examples/payments
 
 # Choose scenarios and options as in: make bench BENCH="pair bodies --rounds 9"
 bench: build
@@ -57,12 +59,14 @@ bench: build
 
 # Runs the release build, or another binary as in: make chaos REACH_BIN=target/debug/reach
 CHAOS_CALLS ?= 10000
+CHAOS_RATE ?= 200
 CHAOS_WORK_MS ?= 5
 CHAOS_SEED ?= 1
+CHAOS_FLOOR ?= 99.9
 chaos: $(if $(REACH_BIN),,build)
 	@$(INSTALL) etcd redis-server venv
 	REACH_BIN=$(abspath $(or $(REACH_BIN),target/release/reach)) CHAOS_CALLS=$(CHAOS_CALLS) \
-	CHAOS_WORK_MS=$(CHAOS_WORK_MS) CHAOS_SEED=$(CHAOS_SEED) \
+	CHAOS_RATE=$(CHAOS_RATE) CHAOS_WORK_MS=$(CHAOS_WORK_MS) CHAOS_SEED=$(CHAOS_SEED) CHAOS_FLOOR=$(CHAOS_FLOOR) \
 	cargo test --locked --test it -- chaos:: --nocapture --test-threads 1
 
 # Records the profile and the layout of `make build` again, after a change of toolchain, of

@@ -35,6 +35,7 @@ mod monitoring;
 mod observing;
 mod openapi;
 mod package;
+mod payments;
 mod policy;
 mod proxying;
 mod redis_cluster;

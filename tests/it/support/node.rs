@@ -16,8 +16,8 @@ pub fn node(args: &[&str]) -> Command {
 }
 
 pub struct NodeAgent {
-    pub process: Process,
     pub port: u16,
+    _process: Process,
 }
 
 impl NodeAgent {
@@ -28,6 +28,6 @@ impl NodeAgent {
         node.env("PORT", port.to_string()).envs(env.iter().copied());
         let process = Process::spawn(script, node);
         process.wait_for_port(port).await;
-        Self { process, port }
+        Self { port, _process: process }
     }
 }
