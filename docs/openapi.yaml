@@ -386,7 +386,8 @@ components:
             forbidden, agent_not_found,
             capability_not_found, not_found, intent_not_supported, already_executed, outcome_unknown,
             message_id_reused, plan_required, context_locked, ambiguous_capability, too_large,
-            schema_violation, rate_limited, agent_failed, unavailable, store_unavailable, timeout]
+            schema_violation, rate_limited, agent_failed, unavailable, overloaded,
+            store_unavailable, timeout]
         status: {type: integer}
         title: {type: string}
         detail: {type: string, description: The cause and the remedy.}
@@ -416,6 +417,8 @@ components:
         last_pause_ms: {type: integer}
         capabilities: {type: array, items: {type: string}}
         last_resort: {type: boolean, description: Its record has gone from etcd without a drain.}
+        ejected: {type: string, description: "Why it gets no calls for now, if it does not."}
+        canary: {type: integer, description: The percentage that instances with this value share.}
         fingerprints: {type: object, additionalProperties: {type: string}}
         store_id: {type: string, description: Equal for replicas that share their idempotency records.}
     Turn:

@@ -225,6 +225,11 @@ impl Operation {
         self.capability(profile).into_iter().chain(others)
     }
 
+    /// Whether it takes a slot. A handshake or a cancellation must never wait behind work.
+    pub fn is_work(&self) -> bool {
+        !self.is_inert && matches!(self.endpoint, Endpoint::Capability(_) | Endpoint::Unlisted)
+    }
+
     pub fn speaks(&self, profile: &Profile, protocol: Protocol) -> bool {
         self.found == Some(protocol)
             || self.capabilities(profile).any(|capability| capability.protocol == Some(protocol))

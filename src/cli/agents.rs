@@ -59,14 +59,16 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 fn row(agent: &Value, instance: &Value) -> [String; 8] {
+    let in_service = matches!(instance["state"].as_str(), Some("ready" | "degraded"));
+    let ejected = instance["ejected"].as_str().filter(|_| in_service);
     let note = match instance["last_resort"] == true {
         true => "its record has gone from etcd",
-        false => instance["reason"].as_str().unwrap_or_default(),
+        false => ejected.or(instance["reason"].as_str()).unwrap_or_default(),
     };
     [
         cell(&agent["name"]),
         cell(&instance["instance_id"]),
-        cell(&instance["state"]),
+        ejected.map_or_else(|| cell(&instance["state"]), |_| "ejected".to_owned()),
         cell(&instance["weight"]),
         cell(&instance["backlog"]),
         output::millis(&instance["last_pause_ms"]),

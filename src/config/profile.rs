@@ -8,7 +8,9 @@ use std::{
 use anyhow::ensure;
 
 use super::{Limits, document::Document, read_text, schema};
-use crate::protocol::{AgentName, Effect, Idempotency, Profile, Protocol, RoutePath, excerpt};
+use crate::protocol::{
+    AgentName, Concurrency, Effect, Idempotency, Profile, Protocol, RoutePath, excerpt,
+};
 
 /// Names travel in headers, URLs and audit lines.
 const LONGEST_NAME: usize = 128;
@@ -99,6 +101,7 @@ fn check(profile: &mut Profile, document: &mut Document) {
         document.warn(&["rate_limit", "burst"], "has no effect: set rate_limit.rps too");
     }
     check_idempotency(&profile.idempotency, &[], document);
+    check_concurrency(profile.concurrency, &[], document);
     check_claims(&profile.auth.required_claims, &["auth", "required_claims"], document);
     for (index, capability) in profile.capabilities.iter_mut().flatten().enumerate() {
         for (key, schema) in [
@@ -119,6 +122,13 @@ fn check_idempotency(rules: &Idempotency, within: &[&str], document: &mut Docume
             let remedy = format!("write a time from {least}s to 30d");
             document.error(&[within, &["idempotency", key]].concat(), remedy);
         }
+    }
+}
+
+fn check_concurrency(limit: Option<Concurrency>, within: &[&str], document: &mut Document) {
+    if limit.is_some_and(|limit| limit.max == 0) {
+        let path = [within, &["concurrency", "max"]].concat();
+        document.error(&path, "write a number above 0, or leave concurrency out");
     }
 }
 
@@ -163,6 +173,7 @@ fn check_capabilities(profile: &Profile, document: &mut Document) {
             }
         }
         check_idempotency(&capability.idempotency, &["capabilities", &index], document);
+        check_concurrency(capability.concurrency, &["capabilities", &index], document);
         check_claims(&capability.required_claims, &at("required_claims"), document);
         if capability.effect == Effect::Read
             && capability.intents.iter().any(|intent| intent.has_side_effect())

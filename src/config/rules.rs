@@ -51,6 +51,11 @@ pub fn check_values(settings: &Settings, document: &mut Document) {
         "use 1 to 253 letters, digits, dots, hyphens and underscores, a letter or digit first",
     );
     require("agent.port", agent.port != Some(0), "write the agent's port, or leave this out");
+    require(
+        "agent.canary",
+        agent.canary.is_none_or(|percent| percent <= 100),
+        "write a whole percentage from 0 to 100",
+    );
     for (setting, path) in [
         ("agent.health.path", Some(&agent.health.path)),
         ("agent.health.metrics_path", agent.health.metrics_path.as_ref()),

@@ -63,6 +63,8 @@ pub struct AgentSettings {
     pub profile: Option<PathBuf>,
     /// Where the agent serves MCP, as in `/mcp`. Its tools then become capabilities.
     pub mcp_path: Option<String>,
+    /// Instances with the same value together get that percentage of new calls and sessions.
+    pub canary: Option<u8>,
     pub health: HealthSettings,
 }
 
@@ -82,6 +84,7 @@ impl Default for AgentSettings {
             grpc_port: None,
             profile: None,
             mcp_path: None,
+            canary: None,
             health: HealthSettings::default(),
         }
     }
@@ -94,7 +97,7 @@ pub struct HealthSettings {
     #[serde(with = "humantime_serde")]
     #[schemars(with = "String")]
     pub interval: Duration,
-    /// A probe that is unanswered for this long marks the agent as stalled.
+    /// A probe that is unanswered for this much longer than usual marks the agent as stalled.
     #[serde(with = "humantime_serde")]
     #[schemars(with = "String")]
     pub stall_after: Duration,

@@ -28,6 +28,8 @@ pub struct Health {
     pub long_pauses: u64,
     /// Whether a probe is overdue right now.
     pub stalled: bool,
+    /// It is degraded only by a backlog that is not worth moving a session for.
+    pub keeps_sessions: bool,
     /// Why it is not ready; empty when it is.
     pub reason: String,
     /// Grows when the agent is first alive, and when it is alive again after being unreachable.
@@ -50,6 +52,8 @@ pub enum Event {
 enum Level {
     Ready,
     Backlogged,
+    /// At least twice as busy as any ready replica.
+    Swamped,
     Paused,
     Stalled,
     Unhealthy,
@@ -59,7 +63,7 @@ impl Level {
     fn state_and_weight(self) -> (State, u32) {
         match self {
             Self::Ready => (State::Ready, 100),
-            Self::Backlogged => (State::Degraded, 50),
+            Self::Backlogged | Self::Swamped => (State::Degraded, 50),
             Self::Paused => (State::Degraded, 25),
             Self::Stalled => (State::Degraded, 1),
             Self::Unhealthy => (State::Unhealthy, 0),
@@ -97,6 +101,7 @@ impl Machine {
                 last_pause_ms: None,
                 long_pauses: 0,
                 stalled: false,
+                keeps_sessions: false,
                 reason,
                 starts: 0,
             },
@@ -115,7 +120,7 @@ impl Machine {
         &self.health
     }
 
-    /// `open_calls` are those at the agent: each is within its time-out, or is a stream.
+    /// `open_calls` are those at the agent: each is within its time-out, or is a live stream.
     pub fn observe(&mut self, event: Event, open_calls: usize, now: Instant) {
         let starting = self.health.starts == 0;
         self.remember(event, open_calls, now);
@@ -133,6 +138,7 @@ impl Machine {
         if at_once || now - *self.better_since.get_or_insert(now) >= self.hold_down {
             (self.level, self.better_since, self.health.reason) = (level, None, reason);
             (self.health.state, self.health.weight) = level.state_and_weight();
+            self.health.keeps_sessions = level == Level::Backlogged;
         }
     }
 
@@ -188,11 +194,21 @@ impl Machine {
             (Level::Stalled, "a health probe is unanswered".to_owned())
         } else if self.long_pause_at.is_some_and(|at| now - at < PAUSE_COUNTS_FOR) {
             (Level::Paused, format!("a recent GC pause was over {LONG_PAUSE_MS} ms"))
-        } else if self.health.backlog > self.backlog_threshold {
-            (Level::Backlogged, format!("the backlog is over {}", self.backlog_threshold))
+        } else if let Some(limit) = self.backlog_over(Level::Swamped, 2) {
+            (Level::Swamped, format!("the backlog went over {limit}"))
+        } else if let Some(limit) = self.backlog_over(Level::Backlogged, 1) {
+            (Level::Backlogged, format!("the backlog went over {limit}"))
         } else {
             (Level::Ready, String::new())
         }
+    }
+
+    /// The limit of `level`, which is `times` the threshold, if the backlog is past it. A level
+    /// ends only a quarter below its limit, so that a backlog which hovers there does not flap.
+    fn backlog_over(&self, level: Level, times: u32) -> Option<u32> {
+        let limit = self.backlog_threshold.saturating_mul(times);
+        let is_there = (level..=Level::Swamped).contains(&self.level);
+        (self.health.backlog > if is_there { limit - limit / 4 } else { limit }).then_some(limit)
     }
 }
 
@@ -254,6 +270,20 @@ mod tests {
     fn open_calls_are_backlog() {
         assert_eq!(play(".", 32).1.weight, 100);
         assert_eq!(play(".", 33).1.weight, 50);
+    }
+
+    #[test]
+    fn a_backlog_near_a_limit_does_not_flap_and_only_a_large_one_sheds_sessions() {
+        let (mut machine, mut now) = (Machine::new(&HealthSettings::default()), Instant::now());
+        let settled = [30, 33, 25, 64, 65, 49, 48, 24].map(|open_calls| {
+            for _ in 0..5 {
+                now += Duration::from_secs(1);
+                machine.observe(Event::Answered(Signals::default()), open_calls, now);
+            }
+            (machine.health().weight, machine.health().keeps_sessions)
+        });
+        let (ready, busy, swamped) = ((100, false), (50, true), (50, false));
+        assert_eq!(settled, [ready, busy, busy, busy, swamped, swamped, busy, ready]);
     }
 
     #[test]

@@ -1,7 +1,10 @@
 //! Whether the agent can take calls, and how many. The prober asks it, [`signals`] reads its
-//! answers, and [`machine`] decides.
+//! answers, and [`machine`] decides. What the calls themselves show is in [`ejection`].
 
+mod ejection;
+mod failures;
 mod machine;
+mod probe_times;
 mod prometheus;
 mod signals;
 
@@ -15,9 +18,10 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-pub use self::machine::Health;
+pub use self::{ejection::Ejection, failures::Failures, machine::Health};
 use self::{
     machine::{Event, Machine},
+    probe_times::ProbeTimes,
     signals::{Scraper, Signals},
 };
 use crate::{
@@ -62,14 +66,25 @@ struct Prober {
 impl Prober {
     async fn probe(&self) {
         let (mut starting, mut patience) = (STARTING.0, PATIENCE.0);
+        let (mut times, mut was_short) = (ProbeTimes::default(), false);
         loop {
             let sent = Instant::now();
-            let Ok(answer) = timeout(patience, self.ask()).await else {
+            let Ok(answer) = timeout(patience, self.ask(times.allowance())).await else {
                 patience = (patience * 2).min(PATIENCE.1);
                 continue;
             };
             patience = PATIENCE.0;
-            self.report(self.interpret(answer));
+            if answer.is_ok() {
+                times.note(sent.elapsed());
+            }
+            let shortage = answer.as_ref().err().filter(|error| error.is_own_shortage());
+            if let Some(error) = shortage.filter(|_| !was_short) {
+                tracing::warn!(%error, "this sidecar cannot probe its agent: raise its limit of open files");
+            }
+            was_short = shortage.is_some();
+            if !was_short {
+                self.report(self.interpret(answer));
+            }
             let mut wait = self.settings.interval;
             if self.health.borrow().starts == 0 {
                 wait = wait.min(starting);
@@ -79,10 +94,10 @@ impl Prober {
         }
     }
 
-    /// One probe. Its silence is reported while it lasts.
-    async fn ask(&self) -> Result<Response<Bytes>, SendError> {
-        let mut answer = pin!(self.agent.fetch(&self.settings.path));
-        let mut wait = self.settings.stall_after;
+    /// One probe. Its silence past the `allowance` is reported while it lasts.
+    async fn ask(&self, allowance: Duration) -> Result<Response<Bytes>, SendError> {
+        let mut answer = pin!(self.agent.fetch_following(&self.settings.path));
+        let mut wait = self.settings.stall_after + allowance;
         loop {
             match timeout(wait, &mut answer).await {
                 Ok(answer) => return answer,
@@ -114,11 +129,12 @@ impl Prober {
             if stalled || state == State::Unhealthy {
                 continue;
             }
-            let scraped = match timeout(PATIENCE.0, self.agent.fetch(path)).await {
+            let scraped = match timeout(PATIENCE.0, self.agent.fetch_following(path)).await {
                 Ok(Ok(page)) if page.status().is_success() => {
                     Ok(scraper.read(&String::from_utf8_lossy(page.body())))
                 }
                 Ok(Ok(page)) => Err(format!("it answers {}", page.status())),
+                Ok(Err(error)) if error.is_own_shortage() => continue,
                 Ok(Err(error)) => Err(error.to_string()),
                 Err(_) => Err("it does not answer".to_owned()),
             };
@@ -139,7 +155,7 @@ impl Prober {
 
     fn report(&self, event: Event) {
         let mut machine = self.machine.lock();
-        machine.observe(event, self.calls.count(), Instant::now());
+        machine.observe(event, self.calls.working(), Instant::now());
         let new = machine.health();
         self.health.send_if_modified(|old| {
             if (old.state, &old.reason) != (new.state, &new.reason) {

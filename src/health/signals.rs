@@ -10,13 +10,20 @@ use serde_json::Value;
 
 use super::prometheus::{Sample, split_name};
 
-const PAUSE_METRICS: [&str; 5] = [
+const PAUSE_METRICS: [&str; 7] = [
     "go_gc_duration_seconds",
     "jvm_gc_pause_seconds",
     "jvm_gc_collection_seconds",
+    "jvm_gc_duration_seconds",
+    "v8js_gc_duration_seconds",
     "nodejs_gc_duration_seconds",
     "dotnet_gc_pause_seconds",
 ];
+/// .NET 9 has one total for all pauses, and counts its collections apart from it, by generation.
+const DOTNET_TIME: &str = "dotnet_gc_pause_time_seconds_total";
+const DOTNET_COUNT: &str = "dotnet_gc_collections_total";
+/// The labels that name a JVM collector.
+const COLLECTOR: [&str; 2] = ["gc", "jvm_gc_name"];
 /// JVM collectors whose time is mostly spent beside the program, which is no pause.
 const CONCURRENT: [&str; 2] = ["Cycles", "ConcurrentMarkSweep"];
 /// Lines of pause metrics that are read from a page. Runtimes have a few dozen.
@@ -59,6 +66,8 @@ pub struct Scraper {
 struct Totals {
     sum: f64,
     count: f64,
+    /// Those of `count` that covered the whole heap, where the time is not split by kind.
+    full: f64,
     max: Option<f64>,
     /// Upper bounds, which the format lists in rising order, and cumulative counts.
     buckets: Vec<(f64, f64)>,
@@ -98,7 +107,8 @@ fn collectors(page: &str) -> HashMap<String, Totals> {
     let mut collectors = HashMap::<String, Totals>::new();
     for (metric, part, mut sample) in lines.take(MOST_LINES) {
         let is_concurrent = |value: &str| CONCURRENT.iter().any(|word| value.contains(word));
-        if sample.labels.iter().any(|(name, value)| *name == "gc" && is_concurrent(value)) {
+        let mut labels = sample.labels.iter();
+        if labels.any(|(name, value)| COLLECTOR.contains(name) && is_concurrent(value)) {
             continue;
         }
         let (bound, quantile) = (sample.take_number("le"), sample.take_number("quantile"));
@@ -112,13 +122,31 @@ fn collectors(page: &str) -> HashMap<String, Totals> {
             _ => {}
         }
     }
+    collectors.extend(dotnet(page).map(|totals| (DOTNET_TIME.to_owned(), totals)));
     collectors
+}
+
+fn dotnet(page: &str) -> Option<Totals> {
+    let samples = |metric| {
+        let lines = page.lines().map(split_name).filter(move |(name, _)| *name == metric);
+        lines.filter_map(|(_, rest)| Sample::parse(rest))
+    };
+    let mut totals = Totals { sum: samples(DOTNET_TIME).next()?.value, ..Totals::default() };
+    for Sample { labels, value } in samples(DOTNET_COUNT) {
+        totals.count += value;
+        if labels.iter().any(|(_, generation)| *generation == "gen2") {
+            totals.full += value;
+        }
+    }
+    Some(totals)
 }
 
 impl Totals {
     /// `None` if nothing was collected meanwhile.
     fn longest_since(&self, before: &Self) -> Option<f64> {
         let (total, count) = (self.sum - before.sum, self.count - before.count);
+        // Beside a full collection, the others take next to no time.
+        let count = if self.full > before.full { self.full - before.full } else { count };
         // A maximum may be that of an old pause, but no new pause is longer than all the new ones.
         let longest = self.max.or_else(|| self.least_longest(before, total)).unwrap_or(0.0);
         (count > 0.0).then(|| longest.max(total / count).min(total))
@@ -200,6 +228,28 @@ mod tests {
         };
         let pages = [String::new(), page("ZGC Major Cycles"), page("G1 Old Generation")];
         assert_eq!(pauses(pages), [None, None, Some(2500)]);
+    }
+
+    #[test]
+    fn opentelemetrys_java_agent_names_its_collectors_in_another_label() {
+        let page = |gc: &str| {
+            let (name, labels) = ("jvm_gc_duration_seconds", format!("{{jvm_gc_name=\"{gc}\"}}"));
+            format!("{name}_count{labels} 1\n{name}_sum{labels} 3\n")
+        };
+        let pages = [String::new(), page("Shenandoah Cycles"), page("G1 Old Generation")];
+        assert_eq!(pauses(pages), [None, None, Some(3000)]);
+    }
+
+    #[test]
+    fn dotnets_pause_time_falls_to_its_full_collections() {
+        let page = |(young, full, time): (u32, u32, f64)| {
+            format!(
+                "{DOTNET_COUNT}{{gc_heap_generation=\"gen0\"}} {young}\n\
+                 {DOTNET_COUNT}{{gc_heap_generation=\"gen2\"}} {full}\n{DOTNET_TIME} {time}\n"
+            )
+        };
+        let pages = [(5, 1, 9.0), (305, 1, 12.0), (325, 2, 15.0), (325, 2, 15.0)];
+        assert_eq!(pauses(pages.map(page)), [None, Some(10), Some(3000), None]);
     }
 
     #[test]

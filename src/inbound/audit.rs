@@ -36,6 +36,7 @@ pub struct Trail<'i> {
     /// Whom a gateway calls for.
     subject: Option<String>,
     allowed: bool,
+    dismissed: bool,
     status: u16,
     error: Option<Code>,
     /// What the sidecar marked on the answer.
@@ -148,6 +149,7 @@ impl<'i> Trail<'i> {
             capability: None,
             subject: None,
             allowed: false,
+            dismissed: false,
             status: CALLER_LEFT,
             error: None,
             replayed: false,
@@ -169,6 +171,11 @@ impl<'i> Trail<'i> {
         self.allowed = true;
     }
 
+    /// The request only steers a call, which is accounted for where it ends up.
+    pub fn dismiss(&mut self) {
+        self.dismissed = true;
+    }
+
     pub fn end(mut self, response: &Response<Body>) {
         self.status = response.status().as_u16();
         self.error = response.extensions().get::<Problem>().map(|problem| problem.code);
@@ -187,6 +194,9 @@ impl<'i> Trail<'i> {
 
 impl Drop for Trail<'_> {
     fn drop(&mut self) {
+        if self.dismissed {
+            return;
+        }
         let (took, status) =
             (self.started.elapsed(), StatusCode::from_u16(self.status).unwrap_or_default());
         self.inbound.metrics.call(

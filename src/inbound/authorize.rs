@@ -1,10 +1,7 @@
 //! Decides whether a verified caller may make its call, and whether it may do so now.
 
 use super::{Inbound, InboundCall};
-use crate::{
-    policy::{Attempt, Caller},
-    protocol::{Problem, headers, stateful::is_lookup, vouched::Vouched},
-};
+use crate::protocol::{Problem, headers, stateful::is_lookup, vouched::Vouched};
 
 impl Inbound {
     /// `policy.allow` and `policy.gateways`. They come before the call is classified, so that a stranger learns
@@ -26,14 +23,7 @@ impl Inbound {
         call.capabilities().try_for_each(|capability| capability.check_intent(call.intent))?;
         let (access, profile) = (self.access.get(), &call.active.profile);
         let capability = call.operation.for_policy(profile);
-        let mut attempt = Attempt {
-            caller: Caller { name: &call.caller, claims: call.claims.as_ref() },
-            capability: capability.as_deref(),
-            intent: call.intent,
-            method: &call.method,
-            path: &call.path,
-            spelled: call.target.path(),
-        };
+        let mut attempt = call.attempt_at(capability.as_deref());
         access.authorize(attempt, profile).await?;
         for other in &call.operation.other_readings {
             attempt.capability = profile.listed().get(*other);

@@ -5,10 +5,10 @@ use std::{sync::Arc, time::Duration};
 use http::{HeaderMap, Method, uri::PathAndQuery};
 use tokio::time::Instant;
 
-use super::ActiveProfile;
+use super::{ActiveProfile, routing::Routing};
 use crate::{
     adapters::{Adapter, Operation, Request},
-    policy::Contract,
+    policy::{Attempt, Caller, Contract},
     protocol::{
         AgentName, Capability, ContextId, Idempotency, Intent, MessageId, RoutePath, vouched,
     },
@@ -36,6 +36,7 @@ pub struct InboundCall {
     pub active: Arc<ActiveProfile>,
     pub adapter: &'static dyn Adapter,
     pub operation: Operation,
+    pub routing: Routing,
     pub open: OpenCall,
 }
 
@@ -69,6 +70,18 @@ impl InboundCall {
     /// Every capability that the agent might take the call for.
     pub fn capabilities(&self) -> impl Iterator<Item = &Capability> {
         self.operation.capabilities(&self.active.profile)
+    }
+
+    /// What policy would judge, were the call one to `capability`.
+    pub fn attempt_at<'c>(&'c self, capability: Option<&'c Capability>) -> Attempt<'c> {
+        Attempt {
+            caller: Caller { name: &self.caller, claims: self.claims.as_ref() },
+            capability,
+            intent: self.intent,
+            method: &self.method,
+            path: &self.path,
+            spelled: self.target.path(),
+        }
     }
 
     /// The capability's compiled schemas, if it has any.

@@ -176,6 +176,7 @@ impl Inbound {
                 Err(error) if entry.key.is_some() || entry.exclusive => return Err(error.into()),
                 Err(_) => return Ok(Verdict::Run(Box::new(self.store.unrecorded()))),
             }
+            call.routing.free_slot();
             while let Some(key) = &entry.key {
                 self.pause(call, &mut pause, &mut waiting.reply).await?;
                 let leaves = waiting.is_async && began.elapsed() > ASYNC_PATIENCE;

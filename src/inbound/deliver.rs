@@ -6,13 +6,16 @@ use tokio::time::Instant;
 use super::{Inbound, InboundCall};
 use crate::{
     adapters::{Endpoint, address},
+    policy::Slot,
     protocol::{Code, Intent, Problem, Profile, TraceId, copied, discovery, headers},
-    transport::{Body, Payload, SendError, json_response},
+    transport::{Body, FreshConnection, Payload, SendError, json_response},
 };
 
 impl Inbound {
     /// It has no time-out of its own. The call stays open until the answer's body is dropped.
     pub(super) async fn deliver(&self, mut call: InboundCall) -> Result<Response<Body>, Problem> {
+        self.wait_for_slot(&call).await?;
+        let mut slot = call.routing.take_slot().map(Slot::delivered);
         let (request, agent) = (request_for_agent(&mut call), &self.agent.client);
         let sent = match call.operation.translates_request {
             true => call.adapter.deliver(request, agent, call.capability()).await,
@@ -21,8 +24,10 @@ impl Inbound {
                 response
             }),
         };
+        self.note_outcome(&call, &sent);
         let mut response = sent.map_err(|error| self.undelivered(error))?;
         address::answer_leaves(response.headers_mut(), agent.port());
+        slot.iter_mut().for_each(Slot::answered);
         self.seal_session(&call, response.headers_mut());
         if call.operation.creates {
             response = self.record_owner(&call, response);
@@ -30,7 +35,10 @@ impl Inbound {
         if matches!(call.operation.endpoint, Endpoint::Health | Endpoint::Discovery) {
             describe(&mut response, call.operation.endpoint, &call.active.profile);
         }
-        Ok(response.map(|body| body.holding(call.open)))
+        if let Some(slot) = slot {
+            response = response.map(|body| body.holding(slot));
+        }
+        Ok(call.open.until_read(&call.method, response))
     }
 
     fn undelivered(&self, error: SendError) -> Problem {
@@ -42,6 +50,9 @@ impl Inbound {
                     "{name} closed the connection without an answer, and the call may have run: {error}; see its log"
                 ),
             ),
+            error if error.is_own_shortage() => self.unavailable(&format!(
+                "has a sidecar that cannot open a connection: {error}; raise its limit of open files"
+            )),
             error => Problem::refusal(
                 Code::Unavailable,
                 format!(
@@ -77,6 +88,9 @@ fn request_for_agent(call: &mut InboundCall) -> Request<Body> {
     *request.method_mut() = call.method.clone();
     *request.uri_mut() = call.target.clone().into();
     *request.headers_mut() = fields;
+    if call.operation.key.is_some() {
+        request.extensions_mut().insert(FreshConnection);
+    }
     request
 }
 

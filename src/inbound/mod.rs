@@ -1,5 +1,5 @@
-//! The life of a call that reaches this sidecar from a peer: verify, classify, authorize, limit,
-//! validate, de-duplicate, deliver, inspect.
+//! The life of a call that reaches this sidecar from a peer: verify, classify, authorize, hand
+//! back, limit, validate, wait for a slot, de-duplicate, deliver, inspect.
 
 mod audit;
 mod authorize;
@@ -10,6 +10,7 @@ mod classify;
 mod connection;
 mod deduplicate;
 mod deliver;
+mod hand_back;
 mod inspect;
 mod key;
 mod listing;
@@ -17,7 +18,10 @@ mod lookup;
 mod outcome;
 mod ownership;
 mod profile;
+mod routing;
 mod run;
+mod slots;
+mod stall;
 mod tasks;
 mod unsettled;
 mod validate;
@@ -34,14 +38,20 @@ use futures_util::FutureExt;
 use http::{HeaderValue, Request, Response};
 pub use profile::ActiveProfile;
 use tokio::{sync::watch, time::timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     adapters::session::Seal,
     config::{Live, Settings},
-    health::Health,
+    health::{Failures, Health},
     identity::Identity,
-    policy::{Access, Inspector, JsonReader, RateLimits},
-    protocol::{AgentName, Code, Delivered, Problem, headers, stateful::is_lookup, timeout},
+    policy::{Access, Inspector, JsonReader, RateLimits, Slots},
+    protocol::{
+        AgentName, Code, Delivered, Problem, headers,
+        routing::{SLOT_PATH, is_question},
+        stateful::is_lookup,
+        timeout,
+    },
     store::Store,
     telemetry::{Direction, Metrics, Span, Tracer},
     transport::{AgentClient, Body, Buffers, OpenCall, OpenCalls},
@@ -52,6 +62,7 @@ pub struct Served {
     pub client: AgentClient,
     pub open: Arc<OpenCalls>,
     pub health: watch::Receiver<Health>,
+    pub failures: Arc<Failures>,
     /// `None` until it is known which paths the agent exposes.
     pub active: watch::Receiver<Option<Arc<ActiveProfile>>>,
 }
@@ -67,6 +78,9 @@ pub struct Inbound {
     pub agent: Served,
     access: Live<Access>,
     rates: RateLimits,
+    pub slots: Slots,
+    reserved: slots::Reserved,
+    usual_silence: stall::UsualSilence,
     json: JsonReader,
     inspector: Inspector,
     seal: Seal,
@@ -75,6 +89,8 @@ pub struct Inbound {
     answers: Buffers,
     owned: tasks::Owned,
     closed: AtomicBool,
+    /// The same, for those that wait. Asking it takes a lock.
+    closing: CancellationToken,
 }
 
 impl Inbound {
@@ -91,6 +107,9 @@ impl Inbound {
             instance: settings.agent.instance.as_str().try_into()?,
             access: Access::follow(&settings)?,
             rates: RateLimits::default(),
+            slots: Slots::default(),
+            reserved: slots::Reserved::default(),
+            usual_silence: stall::UsualSilence::default(),
             json: JsonReader::new(&settings.limits),
             inspector: Inspector::new(&settings.results),
             seal: Seal::generate()?,
@@ -98,6 +117,7 @@ impl Inbound {
             answers: capture::budget(&settings.limits),
             owned: tasks::Owned::default(),
             closed: false.into(),
+            closing: CancellationToken::new(),
             name,
             settings,
             identity,
@@ -111,6 +131,7 @@ impl Inbound {
     /// From now on, new calls are refused as not delivered.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
+        self.closing.cancel();
     }
 
     /// Answers one request from `peer`. Every failure becomes a problem response.
@@ -129,7 +150,7 @@ impl Inbound {
         };
         let mut response = result.unwrap_or_else(Problem::into_response);
         trail.end(&response);
-        let load = self.agent.open.count().max(self.agent.health.borrow().backlog as usize);
+        let load = self.agent.open.working().max(self.agent.health.borrow().backlog as usize);
         response.headers_mut().insert(headers::LOAD, load.into());
         response.headers_mut().insert(headers::INSTANCE, self.instance.clone());
         Span::end_with(span, response)
@@ -154,10 +175,18 @@ impl Inbound {
             trail.allowed();
             return Box::pin(self.look_up(call)).await;
         }
+        if is_question(&call.path) {
+            trail.dismiss();
+            return Box::pin(self.answer_question(call)).await;
+        }
         self.classify(&mut call).await?;
         trail.classified(&call);
         self.authorize(&call).await?;
         self.check_ownership(&mut call).await?;
+        if let Some(handed_back) = self.hand_back(&mut call).await {
+            trail.dismiss();
+            return Ok(handed_back);
+        }
         self.limit(&call)?;
         self.validate(&call).await?;
         self.identify(&mut call).await?;
@@ -165,10 +194,22 @@ impl Inbound {
         if let Some(ended) = self.owned.would_cancel(&call) {
             return Ok(self.deliver_after(ended, call));
         }
+        self.wait_for_slot(&call).await?;
         match self.needs_store(&call) {
             true => Box::pin(self.deduplicate_and_deliver(call)).await,
             false => self.deliver_in_time(call).await,
         }
+    }
+
+    /// What a caller's sidecar asks about a call that it has yet to place, or has placed here.
+    async fn answer_question(&self, call: InboundCall) -> Result<Response<Body>, Problem> {
+        let answer = async {
+            match call.path.as_str() {
+                SLOT_PATH => self.reserve_slot(call).await,
+                _ => self.report_stall(call).await,
+            }
+        };
+        self.closing.run_until_cancelled(answer).await.ok_or_else(|| self.draining())?
     }
 
     /// Not `async`, so that the future holds one copy of the call.
@@ -182,20 +223,25 @@ impl Inbound {
             .map(move |ended| ended.map_err(late)?)
     }
 
+    fn unavailable(&self, why: &str) -> Problem {
+        Problem::refusal(Code::Unavailable, format!("an instance of {} {why}", self.name))
+    }
+
+    fn draining(&self) -> Problem {
+        self.unavailable("is draining: try again, to reach another")
+    }
+
     fn admit(&self) -> Result<(OpenCall, Arc<ActiveProfile>), Problem> {
-        let unavailable = |why| {
-            Problem::refusal(Code::Unavailable, format!("an instance of {} {why}", self.name))
-        };
         // Counted first, so that a drain which has closed the port either sees this call or stops it.
         let open = self.agent.open.enter()?;
         if self.closed.load(Relaxed) {
-            return Err(unavailable("is draining: try again, to reach another"));
+            return Err(self.draining());
         }
         let active = self.agent.active.borrow().clone();
         Ok((
             open,
             active.ok_or_else(|| {
-                unavailable("has not yet said what it offers: see its sidecar's /readyz")
+                self.unavailable("has not yet said what it offers: see its sidecar's /readyz")
             })?,
         ))
     }

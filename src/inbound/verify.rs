@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 use http::{HeaderMap, HeaderName, request, uri::PathAndQuery};
 use tokio::time::{Instant, timeout_at};
 
-use super::{ActiveProfile, Inbound, InboundCall};
+use super::{ActiveProfile, Inbound, InboundCall, routing::Routing};
 use crate::{
     adapters::{self, Operation},
     protocol::{
@@ -66,6 +66,7 @@ impl Inbound {
             message,
             timeout,
             deadline: Instant::now() + timeout,
+            routing: Routing::take(&mut fields),
             headers: fields,
             active,
             adapter: adapters::PLAIN,

@@ -219,7 +219,8 @@ fn named_in(uri: &Uri) -> (&str, &str, Cow<'_, str>) {
 
 /// Less is better.
 fn standing(instance: &Instance) -> (bool, bool, State) {
-    let doubtful = instance.last_resort || instance.local.is_ejected(Instant::now());
+    let ejected = instance.local.look(Instant::now()).ejected;
+    let doubtful = instance.last_resort || instance.record.ejected.is_some() || ejected.is_some();
     (instance.record.state > State::Degraded, doubtful, instance.record.state)
 }
 

@@ -4,6 +4,7 @@ use std::{collections::HashSet, fmt};
 
 use http::{HeaderMap, Request, Response};
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::{Outbound, Upstream, pick::Instance};
 use crate::{
@@ -126,9 +127,14 @@ fn overall(agent: &Members<Upstream>) -> Profile {
     overall
 }
 
-/// The instance's record, with only the names of its capabilities.
+/// The instance's record, with only the names of its capabilities, and without what only
+/// sidecars read. This sidecar's own ejection of it is shown too.
 fn describe(instance: &Instance) -> Value {
-    let mut json = json!(Record { profile: None, ..instance.record.clone() });
+    let first_hand = instance.local.look(Instant::now()).ejected.map(|fault| fault.to_string());
+    let ejected = instance.record.ejected.clone().or(first_hand);
+    let (profile, hands_back, keeps_sessions) = (None, false, false);
+    let mut json =
+        json!(Record { profile, ejected, hands_back, keeps_sessions, ..instance.record.clone() });
     if let Some(fields) = json.as_object_mut() {
         fields.retain(|key, _| {
             !matches!(key.as_str(), "format" | "agent_id" | "namespace" | "profile")

@@ -1,9 +1,12 @@
-//! The life of a call that this sidecar's agent makes: resolve, classify, bind, pick, sign, send,
+//! The life of a call that this sidecar's agent makes: resolve, classify, bind, place, sign, send,
 //! retry.
 
 mod answer;
+mod attempts;
+mod budget;
 mod call;
 mod callback;
+mod canary;
 mod capability;
 mod catalogue;
 mod classify;
@@ -12,20 +15,25 @@ mod lookup;
 mod options;
 mod owner;
 mod pick;
+mod placement;
 mod plan;
+mod reserve;
 mod retry;
 mod routes;
+mod second_send;
 mod send;
 mod session;
+mod sign;
 mod upstream;
 
 use std::sync::Arc;
 
+use attempts::Attempts;
 pub use call::{Affinity, Destination, OutboundCall};
 use http::{HeaderValue, Request, Response};
 use options::CallOptions;
-use retry::{Attempts, Failure};
-use tokio::time::{Instant, sleep_until, timeout_at};
+use retry::Failure;
+use tokio::time::{Instant, timeout_at};
 pub use upstream::Upstream;
 
 use crate::{
@@ -63,6 +71,7 @@ pub struct Outbound {
     /// Where this sidecar's share of a large agent's instances begins.
     offset: usize,
     owners: owner::Owners,
+    budgets: budget::Budgets,
     retries: metrics::Counter,
 }
 
@@ -88,6 +97,7 @@ impl Outbound {
             envelopes: Buffers::new(&limits),
             owners: owner::Owners::default(),
             offset: fastrand::usize(..),
+            budgets: budget::Budgets::default(),
             retries: metrics.counter("reach_retries_total", "Attempts after a call's first.", &[]),
             name,
             identity,
@@ -132,7 +142,8 @@ impl Outbound {
         let prepared = timeout_at(call.started + limit, self.prepare(call, body)).await;
         let members = prepared.map_err(|_| timeout::exceeded(limit, Delivered::No))??;
         let response = self.send_with_retries(call, members).await?;
-        classify::translate(call, response.map(|body| body.holding(open))).await
+        let response = open.until_read(&call.method, response);
+        classify::translate(call, response).await
     }
 
     /// All that comes before the first attempt.
@@ -182,28 +193,21 @@ impl Outbound {
     ) -> Result<Response<Body>, Problem> {
         let mut attempts = Attempts::default();
         loop {
-            let failure = match self.pick(&members, call, attempts.tried()) {
-                Ok(instance) => {
-                    let options = CallOptions::at(call, instance.record.profile.as_deref())?;
+            let failure = match self.place(&members, call, &attempts).await {
+                Ok(placement) => {
+                    let options = CallOptions::at(call, placement.profile())?;
                     self.require_plan(call, &options).await?;
-                    match self.attempt(call, &options, instance).await {
+                    match self.attempt(call, &options, &placement, &attempts).await {
                         Ok(response) => {
                             self.record_plan(call, &options).await;
                             return Ok(response);
                         }
-                        Err(failure) => {
-                            attempts.failed_at(&instance.record, options.deadline);
-                            failure
-                        }
+                        Err(failure) => attempts.note(failure, &placement, call, &options),
                     }
                 }
                 Err(problem) => Failure::of(problem),
             };
-            let another = self
-                .pick(&members, call, attempts.tried())
-                .is_ok_and(|next| attempts.is_new(&next.record));
-            sleep_until(attempts.next(failure, another, call)?).await;
-            self.retries.increment(1);
+            Box::pin(self.before_retry(failure, &members, call, &mut attempts)).await?;
             members = self.directory.agent(&call.to.agent).await?;
         }
     }

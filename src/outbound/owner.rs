@@ -8,7 +8,10 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Affinity, CallOptions, Destination, Outbound, OutboundCall, Upstream, pick::Instance};
+use super::{
+    Affinity, Attempts, CallOptions, Destination, Outbound, OutboundCall, Upstream, pick::Instance,
+    placement::Placement,
+};
 use crate::{
     protocol::{
         AgentName, State,
@@ -82,7 +85,8 @@ impl Outbound {
         question: Question<'_>,
         members: &Members<Upstream>,
     ) -> Option<String> {
-        let first = self.pick(members, &question.call(members, self)?, &[]).ok()?;
+        let (call, attempts) = (question.call(members, self)?, Attempts::default());
+        let first = self.pick(&self.choice(members, &call, &attempts))?;
         match self.ask_owner(question, members, first.clone()).await {
             Some(Owner { instance: Some(owner), .. }) => return Some(owner),
             Some(Owner { shared: true, .. }) => return None,
@@ -111,7 +115,10 @@ impl Outbound {
     ) -> Option<Owner> {
         let mut call = question.call(members, self)?;
         let options = CallOptions::at(&mut call, None).ok()?;
-        let answer = self.attempt(&mut call, &options, &at).await.ok()?;
+        let answer = self
+            .attempt(&mut call, &options, &Placement::at(at), &Attempts::default())
+            .await
+            .ok()?;
         serde_json::from_slice(&answer.into_body().bytes(LARGEST_ANSWER).await.ok()?).ok()
     }
 }

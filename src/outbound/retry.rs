@@ -3,12 +3,18 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
+use http::Response;
+use tokio::time::{Instant, sleep_until};
 
-use super::{CallOptions, OutboundCall};
+use super::{
+    CallOptions, Outbound, OutboundCall, Upstream,
+    attempts::{Attempts, Queue},
+    placement::Placement,
+};
 use crate::{
-    protocol::{Code, Delivered, Effect, Problem, stateful, timeout},
-    registry::Record,
+    protocol::{Code, Delivered, Effect, Problem, routing::HandedBack, stateful, timeout},
+    registry::{Members, Record},
+    transport::Body,
 };
 
 /// The pauses when a call was not delivered and no other instance is left to try. Together they
@@ -26,27 +32,63 @@ const READ_RESENDS: [Duration; 3] =
 /// A moment in which the lost link is noticed, so that the resend does not take it too.
 const KEYED_RESENDS: [Duration; 1] = [Duration::from_millis(50)];
 
+/// The instance's answer. Its sidecar's own error is a failure.
+pub type Sent = Result<Response<Body>, Failure>;
+
 pub struct Failure {
     pub problem: Problem,
+    pub handed_back: Option<HandedBack>,
     /// The pauses before resending, should the call have been lost on its way.
     resends: &'static [Duration],
 }
 
+/// Whether the called sidecar keeps an idempotency record of the call.
+pub fn is_keyed(call: &OutboundCall, options: &CallOptions) -> bool {
+    stateful::records_id(options.intent, &call.message, &call.headers)
+}
+
+impl Outbound {
+    /// Waits until the next attempt is due, or gives the problem to end with.
+    pub(super) async fn before_retry(
+        &self,
+        failure: Failure,
+        members: &Members<Upstream>,
+        call: &OutboundCall,
+        attempts: &mut Attempts,
+    ) -> Result<(), Problem> {
+        if failure.handed_back.is_some() && !call.payload.is_spent() {
+            return Ok(());
+        }
+        let next = self.pick(&self.choice(members, call, attempts));
+        let another = next.is_some_and(|next| attempts.is_new(&next.record));
+        sleep_until(attempts.next(failure, another, call, || self.may_repeat(members))?).await;
+        self.retries.increment(1);
+        Ok(())
+    }
+
+    /// Whether the retry budget lets a call that may have arrived be sent again.
+    pub(super) fn may_repeat(&self, members: &Members<Upstream>) -> bool {
+        let allowed = self.budgets.spend(members);
+        let help = "Resends and second sends that the retry budget did not allow.";
+        self.metrics.counter("reach_retries_denied_total", help, &[]).increment((!allowed).into());
+        allowed
+    }
+}
+
 impl Failure {
     pub fn of(problem: Problem) -> Self {
-        Self { problem, resends: &[] }
+        Self { problem, handed_back: None, resends: &[] }
     }
 
     /// Of an attempt at `instance`. A write that may have arrived there is bound to that instance's
     /// store, where alone a resend is sure to meet its record.
-    pub fn at(
+    fn at(
         instance: &Record,
         problem: Problem,
         call: &mut OutboundCall,
         options: &CallOptions,
     ) -> Self {
-        let keyed = stateful::records_id(options.intent, &call.message, &call.headers);
-        let store = instance.store_id.as_ref().filter(|_| keyed);
+        let store = instance.store_id.as_ref().filter(|_| is_keyed(call, options));
         if options.effect == Effect::Write && problem.delivered != Delivered::No {
             call.bound_to = store.cloned();
             // The key may rest on an intent that the next instance's profile would not fill in.
@@ -61,46 +103,52 @@ impl Failure {
             Effect::Write if meets_record => &KEYED_RESENDS,
             Effect::Write => &[],
         };
-        Self { problem, resends }
+        Self { resends, ..Self::of(problem) }
     }
-}
-
-#[derive(Default)]
-pub struct Attempts {
-    tried: Vec<String>,
-    deadline: Option<Instant>,
-    undelivered: usize,
-    lost: usize,
-    /// Why the call was first resent.
-    loss: Option<Box<Problem>>,
 }
 
 impl Attempts {
-    pub fn tried(&self) -> &[String] {
-        &self.tried
-    }
-
-    pub fn is_new(&self, instance: &Record) -> bool {
-        !self.tried.contains(&instance.instance_id)
-    }
-
-    pub fn failed_at(&mut self, instance: &Record, deadline: Instant) {
-        self.tried.push(instance.instance_id.clone());
-        self.deadline = Some(deadline);
+    /// Remembers an attempt's failure, and says what it means for this call.
+    pub fn note(
+        &mut self,
+        failure: Failure,
+        placement: &Placement,
+        call: &mut OutboundCall,
+        options: &CallOptions,
+    ) -> Failure {
+        let Failure { problem, handed_back, .. } = failure;
+        let instance = &placement.instance.record;
+        call.delivered = call.delivered.max(problem.delivered);
+        self.deadline = Some(options.deadline);
+        // One instance's queue was full, and the call has yet to try the others'.
+        let may_queue = placement.has_alternative && self.queue.is_none();
+        let is_full = problem.code == Code::Overloaded && problem.delivered == Delivered::No;
+        let handed_back = handed_back.or((is_full && may_queue).then_some(HandedBack::Busy));
+        match handed_back {
+            Some(HandedBack::Busy) => {
+                let capability = options.capability.clone();
+                self.queue = Some(Queue { capability, deadline: options.deadline });
+            }
+            Some(HandedBack::Paused) => self.handed_back(instance),
+            Some(HandedBack::Ejected) | None => self.tried.push(instance.instance_id.clone()),
+        }
+        Failure { handed_back, ..Failure::at(instance, problem, call, options) }
     }
 
     /// When to try again, or the problem to give up with. `another` says that an instance which
-    /// has not been tried is there.
-    pub fn next(
+    /// has not been tried is there. `may_repeat` is asked before a lost call is resent.
+    fn next(
         &mut self,
         failure: Failure,
         another: bool,
         call: &OutboundCall,
+        may_repeat: impl FnOnce() -> bool,
     ) -> Result<Instant, Problem> {
         let deadline =
             self.deadline.unwrap_or(call.started + call.timeout.unwrap_or(timeout::DEFAULT));
         let at = self.pause(&failure, another).map(|pause| Instant::now() + pause);
-        at.filter(|at| *at < deadline && !call.payload.is_spent()).ok_or_else(|| {
+        let at = at.filter(|at| *at < deadline && !call.payload.is_spent());
+        at.filter(|_| failure.problem.delivered == Delivered::No || may_repeat()).ok_or_else(|| {
             // A resend that finds no outcome has nothing to add, and the loss names the cause.
             let loss = self.loss.take().filter(|_| failure.problem.code == Code::OutcomeUnknown);
             loss.map_or(failure.problem, |loss| *loss)
@@ -131,11 +179,14 @@ impl Attempts {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
     use crate::{
         config::Limits,
         outbound::Destination,
         protocol::{AgentName, Intent, Profile},
+        registry::Instance,
     };
 
     fn pauses(code: Code, delivered: Delivered, effect: Effect, another: bool) -> Vec<Duration> {
@@ -188,5 +239,24 @@ mod tests {
         let lost = Problem::new(Code::AgentFailed, "");
         assert_eq!(Failure::at(&first, lost, &mut call, &options).resends, KEYED_RESENDS);
         assert_eq!(CallOptions::at(&mut call, None).unwrap().intent, Some(Intent::Execute));
+    }
+
+    #[test]
+    fn a_full_queue_sends_a_call_to_the_others_once_and_never_a_bound_one() {
+        let name: AgentName = "demo/model".parse().unwrap();
+        let to = Destination::new(name.clone(), "/ask".parse().unwrap());
+        let (head, ()) = http::Request::new(()).into_parts();
+        let mut call = OutboundCall::read(head, to, &name, &Limits::default()).unwrap();
+        let options = CallOptions::at(&mut call, None).unwrap();
+        let record = Record::new(&name, "model-0");
+        let instance = Arc::new(Instance { record, last_resort: false, local: Arc::default() });
+        let mut attempts = Attempts::default();
+        let moves = [false, true, true].map(|has_alternative| {
+            let placement = Placement { has_alternative, ..Placement::at(instance.clone()) };
+            let full = Failure::of(Problem::refusal(Code::Overloaded, ""));
+            attempts.note(full, &placement, &mut call, &options).handed_back.is_some()
+        });
+        assert_eq!((moves, call.delivered), ([false, true, false], Delivered::No));
+        assert!(pauses(Code::Overloaded, Delivered::No, Effect::Read, true).is_empty());
     }
 }

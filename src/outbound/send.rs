@@ -1,24 +1,31 @@
 //! One attempt: connect to the chosen instance, sign, send, and judge what came back.
 
 use std::{
+    convert::Infallible,
     io,
+    pin::pin,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use http::{HeaderValue, Request, Response};
+use http::{Request, Response};
 use http_body_util::LengthLimitError;
 use tokio::{
     net::TcpStream,
-    time::{Instant, timeout, timeout_at},
+    time::{Instant, sleep_until, timeout, timeout_at},
 };
 
-use super::{CallOptions, Failure, Outbound, OutboundCall, answer, pick::Instance};
+use super::{
+    Attempts, CallOptions, Failure, Outbound, OutboundCall, answer,
+    pick::Instance,
+    placement::Placement,
+    retry::Sent,
+    second_send,
+    upstream::{Fault, Outstanding},
+};
 use crate::{
-    protocol::{
-        self, AgentName, Code, Delivered, Problem, headers,
-        signature::{self, Signed},
-    },
-    transport::{Body, Payload, SendError, link::Link},
+    protocol::{self, AgentName, Code, Delivered, Problem, headers, routing::HandedBack},
+    transport::{Body, Payload, SendError, is_listening, link::Link},
 };
 
 /// For TCP, TLS and the first round trip together. It allows one lost SYN.
@@ -29,104 +36,124 @@ impl Outbound {
         &self,
         call: &mut OutboundCall,
         options: &CallOptions,
-        instance: &Instance,
-    ) -> Result<Response<Body>, Failure> {
-        let (outstanding, before) = (instance.local.begin(), call.delivered);
-        let result = timeout_at(options.deadline, self.exchange(call, options, instance)).await;
-        let problem = match result {
-            Ok(Ok(response)) => {
-                if response.status().is_server_error() && !is_replayed(&response) {
-                    instance.local.failed()
-                } else {
-                    instance.local.succeeded()
-                }
-                return Ok(response.map(|body| body.holding(outstanding)));
+        placement: &Placement,
+        attempts: &Attempts,
+    ) -> Sent {
+        let late = |delivered| Failure::of(protocol::timeout::exceeded(options.timeout, delivered));
+        let (instance, deadline) = (&placement.instance, options.deadline);
+        let outstanding = instance.local.begin(placement.at);
+        let link = match instance.local.links.with_room() {
+            Some(link) => link,
+            None => {
+                let link = Box::pin(timeout_at(
+                    deadline,
+                    self.link(&call.to.agent, instance, placement.has_alternative),
+                ));
+                link.await.map_err(|_| late(Delivered::No))?.map_err(Failure::of)?
             }
-            Ok(Err(problem)) => problem,
-            Err(_) => protocol::timeout::exceeded(options.timeout, call.delivered),
         };
-        if matches!(problem.code, Code::Unavailable | Code::AgentFailed | Code::SignatureInvalid) {
-            instance.local.failed();
+        let request = self.sign(call, options, placement);
+        let mut sent = pin!(self.exchange(link, request, placement, outstanding));
+        // One timer serves both the deadline and a read's first look for a stall.
+        let watched_from = placement.at + second_send::WATCHED_AFTER;
+        let is_watched =
+            watched_from < deadline && second_send::is_allowed(call, options, placement);
+        tokio::select! {
+            biased;
+            sent = &mut sent => return sent,
+            () = sleep_until(if is_watched { watched_from } else { deadline }) => {}
+            never = self.give_back(&mut call.payload) => match never {},
         }
-        call.delivered = before.max(problem.delivered);
-        Err(Failure::at(&instance.record, problem, call, options))
+        if !is_watched {
+            return Err(late(Delivered::Unknown));
+        }
+        let either = self.with_second_send(sent, call, options, instance, attempts);
+        Box::pin(timeout_at(deadline, either)).await.map_err(|_| late(Delivered::Unknown))?
     }
 
-    async fn exchange(
+    /// Gives up the copy of a body that is kept for a resend, once others need its memory.
+    pub(super) async fn give_back(&self, payload: &mut Payload) -> Infallible {
+        if payload.is_charged() {
+            Box::pin(self.buffers.wanted_back()).await;
+            *payload = Payload::Spent;
+        }
+        std::future::pending().await
+    }
+
+    /// Sends a call, and notes what its answer shows of the instance.
+    pub(super) async fn exchange(
         &self,
-        call: &mut OutboundCall,
-        options: &CallOptions,
+        link: Arc<Link>,
+        request: Request<Body>,
+        placement: &Placement,
+        outstanding: Outstanding,
+    ) -> Sent {
+        let (instance, method) = (&placement.instance, request.method().clone());
+        let sent = self.round_trip(&link, request, instance).await;
+        let fault = match &sent {
+            Ok(response) => Fault::of(response.status()).filter(|_| !is_replayed(response)),
+            Err(failure) => fault_in(failure),
+        };
+        match fault {
+            Some(fault) => instance.local.failed(fault, placement.at, placement.has_alternative),
+            None if sent.is_ok() => instance.local.succeeded(),
+            None => {}
+        }
+        // While a listener gets events, the instance's own load figure counts it.
+        sent.map(|response| match is_listening(&method, &response) {
+            true => response,
+            false => response.map(|body| body.holding(outstanding)),
+        })
+    }
+
+    /// Puts a [question](Self::sign_question) to an instance's sidecar.
+    pub(super) async fn ask(
+        &self,
+        agent: &AgentName,
         instance: &Instance,
+        question: Request<Body>,
     ) -> Result<Response<Body>, Problem> {
-        let connect = || self.connect(&instance.record.reach_addr, &call.to.agent);
-        let link = instance.local.links.get(connect).await.map_err(|error| {
-            instance.local.unreachable();
-            self.problem(SendError::Connect(error), instance)
-        })?;
-        let request = self.sign(call, options);
-        call.delivered = call.delivered.max(Delivered::Unknown);
-        let give_back = async {
-            if call.payload.is_charged() {
-                Box::pin(self.buffers.wanted_back()).await;
-                call.payload = Payload::Spent;
-            }
-            std::future::pending().await
-        };
-        let sent = tokio::select! {
-            biased;
-            sent = link.send(request) => sent,
-            never = give_back => never,
-        };
-        let mut response = sent.map_err(|error| self.problem(error, instance))?;
+        let link = self.link(agent, instance, false).await?;
+        let answer = self.round_trip(&link, question, instance).await;
+        match answer.map_err(|failure| failure.problem)? {
+            answer if answer.status().is_success() => Ok(answer),
+            answer => Err(Problem::refusal(Code::Unavailable, answer.status().to_string())),
+        }
+    }
+
+    async fn round_trip(&self, link: &Link, request: Request<Body>, instance: &Instance) -> Sent {
+        let sent = link.send(request).await;
+        let mut response = sent.map_err(|error| Failure::of(self.problem(error, instance)))?;
         let load = response.headers_mut().remove(headers::LOAD);
         if let Some(load) = load.and_then(|load| load.to_str().ok()?.parse().ok()) {
             instance.local.reported(load);
         }
-        if response.headers().contains_key(headers::ERROR) && !is_replayed(&response) {
-            return Box::pin(answer::peer_problem(response)).await;
+        if !response.headers().contains_key(headers::ERROR) || is_replayed(&response) {
+            return Ok(response);
         }
-        Ok(response)
+        let handed_back = HandedBack::of(response.headers());
+        Box::pin(answer::peer_problem(response)).await.map_err(|problem| {
+            let mut failure = Failure::of(problem);
+            failure.handed_back =
+                handed_back.filter(|_| failure.problem.delivered == Delivered::No);
+            failure
+        })
     }
 
-    /// Each attempt gets a fresh signature and is told the time that is left.
-    fn sign(&self, call: &mut OutboundCall, options: &CallOptions) -> Request<Body> {
-        let mut fields = http::HeaderMap::with_capacity(call.headers.len() + 12);
-        fields.extend(call.headers.iter().map(|(name, value)| (name.clone(), value.clone())));
-        let left = options.deadline.saturating_duration_since(Instant::now());
-        fields.insert(headers::VERSION, HeaderValue::from_static(protocol::VERSION));
-        fields.insert(headers::FROM, self.from.clone());
-        fields.insert(headers::FROM_INSTANCE, self.from_instance.clone());
-        fields.insert(headers::TO, call.to.agent.header());
-        fields.insert(headers::CONTEXT_ID, call.context.header.clone());
-        fields.insert(headers::MESSAGE_ID, call.message.header());
-        fields.insert(
-            headers::TIMEOUT_MS,
-            (left.as_millis() as u64 + 1).min(options.timeout.as_millis() as u64).into(),
-        );
-        fields.insert(
-            headers::BODY_HASH,
-            call.payload.bytes().map_or(signature::STREAM, |b| signature::body_hash(b)),
-        );
-        if let Some(intent) = options.intent {
-            fields.insert(headers::INTENT, HeaderValue::from_static(intent.as_str()));
-        }
-        if let Some(capability) = &options.capability {
-            fields.insert(headers::CAPABILITY, capability.clone());
-        }
-        if options.checks_lock {
-            fields.insert(headers::CHECK_LOCK, HeaderValue::from_static("true"));
-        }
-        let signed =
-            Signed { method: &call.method, target: options.target.as_str(), headers: &fields };
-        let signature =
-            self.identity.keys().sign(signed, protocol::unix_seconds(SystemTime::now()));
-        fields.insert(headers::SIGNATURE, signature);
-
-        let mut request = Request::new(call.payload.body());
-        *request.method_mut() = call.method.clone();
-        *request.uri_mut() = options.target.clone().into();
-        *request.headers_mut() = fields;
-        request
+    pub(super) async fn link(
+        &self,
+        agent: &AgentName,
+        instance: &Instance,
+        peers_serve: bool,
+    ) -> Result<Arc<Link>, Problem> {
+        let began = Instant::now();
+        let link = instance.local.links.get(|| self.connect(&instance.record.reach_addr, agent));
+        link.await.map_err(SendError::Connect).map_err(|error| {
+            if !error.is_own_shortage() {
+                instance.local.failed(Fault::Unreachable, began, peers_serve);
+            }
+            self.problem(error, instance)
+        })
     }
 
     /// A link to `agent` and no other, which takes no new call once either side's certificate or
@@ -161,11 +188,30 @@ impl Outbound {
                     "the connection to {who} was lost, and the call may have run: {error}; check before you repeat it"
                 ),
             ),
+            error if error.is_own_shortage() => Problem::refusal(
+                Code::Unavailable,
+                format!(
+                    "this sidecar cannot open a connection: {error}; raise its limit of open files"
+                ),
+            ),
             error => Problem::refusal(
                 Code::Unavailable,
                 format!("{who}: {error}; check that sidecar with `reach doctor`"),
             ),
         }
+    }
+}
+
+/// What a sidecar's own error shows of its instance. Most are about the call.
+fn fault_in(failure: &Failure) -> Option<Fault> {
+    let status = failure.problem.status();
+    match failure.problem.code {
+        _ if failure.handed_back.is_some() => None,
+        Code::Unavailable | Code::AgentFailed | Code::SignatureInvalid => {
+            Some(Fault::Failed(status))
+        }
+        Code::RateLimited => Some(Fault::Refused(status)),
+        _ => None,
     }
 }
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use http::Response;
 
-use super::{Affinity, Outbound, OutboundCall, Upstream};
+use super::{Affinity, Outbound, OutboundCall, Upstream, canary::Lot, pick::Instance};
 use crate::{
     protocol::{Delivered, SessionId, State, headers, stateful},
-    registry::Members,
+    registry::{Members, Record},
     store::{self, TurnState},
     transport::Body,
 };
@@ -36,13 +36,16 @@ impl Outbound {
         }
         let name = entry_name(call, &id);
         let last = self.store.renew_affinity(&name, AFFINITY_LIFE).await.unwrap_or_default();
-        let ready = members
-            .instances
-            .iter()
-            .filter(|instance| instance.record.state == State::Ready && !instance.last_resort);
-        let ready = ready.map(|instance| &instance.record.instance_id);
+        let group = Lot::of_digest(&store::digest(&[id.as_str()])).group(&members.canaries);
+        let ready =
+            members.instances.iter().filter(|it| !it.last_resort && takes_sessions(&it.record));
+        // Where the lot fell on canaries that are all away, the session goes to the others.
+        let ready = ready.filter(|it| it.record.canary.is_none() || it.record.canary == group);
+        let rank = |it: &&Instance| {
+            (it.record.canary == group, store::digest(&[id.as_str(), &it.record.instance_id]))
+        };
         let known = |id: &&String| members.instances.iter().any(|i| i.record.instance_id == **id);
-        let drawn = || ready.max_by_key(|instance| store::digest(&[id.as_str(), instance]));
+        let drawn = || ready.max_by_key(rank).map(|instance| &instance.record.instance_id);
         if let Some(instance) = last.as_ref().filter(known).or_else(drawn) {
             call.to.affinity = Affinity::Prefer(instance.clone());
         }
@@ -81,6 +84,13 @@ impl Outbound {
             let _ = self.store.set_affinity(&entry_name(call, &id), instance, AFFINITY_LIFE).await;
         }
     }
+}
+
+/// A modest backlog comes and goes, and must not make callers draw differently.
+fn takes_sessions(record: &Record) -> bool {
+    let is_fit =
+        record.state == State::Ready || (record.state == State::Degraded && record.keeps_sessions);
+    is_fit && record.ejected.is_none()
 }
 
 fn session(call: &OutboundCall) -> Option<SessionId> {

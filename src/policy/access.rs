@@ -122,7 +122,8 @@ impl Access {
         })
     }
 
-    fn check_claims(&self, attempt: Attempt<'_>, profile: &Profile) -> Result<(), Problem> {
+    /// The part of [`Self::authorize`] that needs no more than the capability.
+    pub fn check_claims(&self, attempt: Attempt<'_>, profile: &Profile) -> Result<(), Problem> {
         let Attempt { caller, capability, .. } = attempt;
         let holds = |required: &str| match caller.claims {
             Some(token) => claims::holds(token, required),

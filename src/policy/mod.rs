@@ -9,6 +9,7 @@ pub mod overlay;
 mod rate;
 mod rego;
 mod results;
+mod slots;
 mod table;
 
 pub use access::{Access, Attempt, Caller};
@@ -17,3 +18,4 @@ pub use json::JsonReader;
 pub use rate::RateLimits;
 pub use rego::check_rego;
 pub use results::{Inspection, Inspector};
+pub use slots::{Demand, Overload, Slot, Slots, Wait};

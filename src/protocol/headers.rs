@@ -53,6 +53,14 @@ names! {
     CHECK_LOCK "check-lock",
     /// Between sidecars: what a new context's id was made from, which proves that it has no lock.
     CONTEXT_SEED "context-seed",
+    /// Between sidecars: when the caller would rather have this call back than let it wait.
+    HAND_BACK "hand-back",
+    /// Between sidecars, on responses: why the call was handed back.
+    HANDED_BACK "handed-back",
+    /// Between sidecars: the age of a call that may have to wait for a slot.
+    WAITED_MS "waited-ms",
+    /// Between sidecars: the number of a slot that is reserved for a call.
+    SLOT "slot",
 }
 
 pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");

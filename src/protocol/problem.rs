@@ -49,6 +49,7 @@ codes! {
     RateLimited "rate_limited" 429,
     AgentFailed "agent_failed" 502,
     Unavailable "unavailable" 503,
+    Overloaded "overloaded" 503,
     StoreUnavailable "store_unavailable" 503,
     Timeout "timeout" 504,
 }

@@ -36,6 +36,9 @@ pub struct Profile {
     /// What makes two calls the same, for every write capability.
     #[serde(skip_serializing_if = "is_default")]
     pub idempotency: Idempotency,
+    /// For all calls to one instance together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub concurrency: Option<Concurrency>,
     /// Accepted and unused: the sidecar knows its own addresses.
     #[serde(skip_serializing)]
     pub endpoints: Option<Value>,
@@ -67,6 +70,19 @@ pub struct RateLimit {
     pub burst: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub per_context_per_minute: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Concurrency {
+    /// Calls that one instance works on at once.
+    pub max: u32,
+    /// Calls that may wait for a slot, for each instance.
+    #[serde(default = "default_queue")]
+    pub queue: u32,
+}
+
+fn default_queue() -> u32 {
+    16
 }
 
 #[derive(
@@ -140,6 +156,9 @@ pub struct Capability {
     /// Raises the default time-out to the longest one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub long_running: bool,
+    /// For the calls of this capability, within the profile's own limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub concurrency: Option<Concurrency>,
     /// One call at a time in each context.
     #[serde(default, skip_serializing_if = "is_default")]
     pub exclusive: bool,

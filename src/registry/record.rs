@@ -1,6 +1,6 @@
 //! The stored form of an instance: its key, its JSON, and how another sidecar's JSON is read.
 
-use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
+use std::{collections::BTreeMap, ops::Not, sync::Arc, time::SystemTime};
 
 use anyhow::{Context, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
@@ -49,6 +49,18 @@ pub struct Record {
     /// When that store was found to have lost data, until the loss is accepted.
     #[serde(skip_serializing_if = "Option::is_none", with = "humantime_serde")]
     pub store_lost_at: Option<SystemTime>,
+    /// Instances with the same value together get that percentage of new calls.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canary: Option<u8>,
+    /// Why its own sidecar has ejected it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ejected: Option<String>,
+    /// It is degraded only by a backlog that is not worth moving a session for.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub keeps_sessions: bool,
+    /// Its sidecar can hand a call back, reserve a slot and report a stall. Older ones cannot.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub hands_back: bool,
 }
 
 impl Record {
@@ -71,6 +83,10 @@ impl Record {
             store_id: None,
             store_epoch: None,
             store_lost_at: None,
+            canary: None,
+            ejected: None,
+            keeps_sessions: false,
+            hands_back: false,
         }
     }
 
@@ -78,13 +94,14 @@ impl Record {
         format!("{PREFIX}{}/{}/{}", self.namespace, self.agent_id, self.instance_id)
     }
 
-    /// Whether the two differ at most in load figures and the wording of the reason.
+    /// Whether the two differ at most in load figures and the wording of the reasons.
     pub(super) fn says_the_same_as(&self, other: &Self) -> bool {
         *other
             == Self {
                 backlog: other.backlog,
                 last_pause_ms: other.last_pause_ms,
                 reason: other.reason.clone(),
+                ejected: self.ejected.as_ref().map(|_| other.ejected.clone().unwrap_or_default()),
                 ..self.clone()
             }
     }
@@ -121,6 +138,10 @@ struct Stored<'a> {
     store_epoch: Option<u64>,
     #[serde(default, with = "humantime_serde")]
     store_lost_at: Option<SystemTime>,
+    canary: Option<u8>,
+    ejected: Option<String>,
+    keeps_sessions: Option<bool>,
+    hands_back: Option<bool>,
 }
 
 impl Reader {
@@ -154,6 +175,10 @@ impl Reader {
             store_id: stored.store_id,
             store_epoch: stored.store_epoch,
             store_lost_at: stored.store_lost_at,
+            canary: stored.canary,
+            ejected: stored.ejected,
+            keeps_sessions: stored.keeps_sessions.unwrap_or_default(),
+            hands_back: stored.hands_back.unwrap_or_default(),
             ..Record::new(&name, instance)
         })
     }
@@ -229,11 +254,15 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_record_reads_back(instance in ".+", weight: u32, pause: Option<u64>) {
+        fn a_record_reads_back(instance in ".+", weight: u32, pause: Option<u64>, canary: Option<u8>, flag: bool) {
             let record = Record {
                 reach_addr: "10.0.0.1:8912".to_owned(),
                 weight,
                 last_pause_ms: pause,
+                canary,
+                ejected: flag.then(|| "it answers 500".to_owned()),
+                keeps_sessions: flag,
+                hands_back: !flag,
                 ..Record::new(&"prod.east-1/plan".parse().unwrap(), instance)
             };
             let value = serde_json::to_vec(&record).unwrap();

@@ -1,7 +1,7 @@
 //! What a caller believes about a range of keys, as a pure function of updates and time.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -23,6 +23,8 @@ pub struct Members<S> {
     pub name: AgentName,
     /// Sorted by `instance_id`.
     pub instances: Vec<Arc<Instance<S>>>,
+    /// The distinct `canary` values among them, in rising order.
+    pub canaries: Vec<u8>,
 }
 
 pub struct Instance<S> {
@@ -35,7 +37,12 @@ pub struct Instance<S> {
 
 impl<S> Members<S> {
     pub(super) fn none(name: &AgentName) -> Arc<Self> {
-        Arc::new(Self { name: name.clone(), instances: Vec::new() })
+        Arc::new(Self { name: name.clone(), instances: Vec::new(), canaries: Vec::new() })
+    }
+
+    fn list_canaries(&mut self) {
+        let values = self.instances.iter().filter_map(|instance| instance.record.canary);
+        self.canaries = values.collect::<BTreeSet<_>>().into_iter().collect();
     }
 
     fn position(&self, instance: &str) -> Result<usize, usize> {
@@ -45,7 +52,8 @@ impl<S> Members<S> {
 
 impl<S> Clone for Members<S> {
     fn clone(&self) -> Self {
-        Self { name: self.name.clone(), instances: self.instances.clone() }
+        let Self { name, instances, canaries } = self;
+        Self { name: name.clone(), instances: instances.clone(), canaries: canaries.clone() }
     }
 }
 
@@ -129,8 +137,11 @@ impl<S: Default> View<S> {
     /// Brings `published` up to date, touching only the agents that changed.
     pub fn publish(&mut self, published: &mut Agents<S>) {
         for name in self.changed.drain() {
-            match self.agents.get(&name) {
-                Some(members) => published.insert(name, members.clone()),
+            match self.agents.get_mut(&name) {
+                Some(members) => {
+                    Arc::make_mut(members).list_canaries();
+                    published.insert(name, members.clone())
+                }
                 None => published.remove(&name),
             };
         }
@@ -276,7 +287,7 @@ mod tests {
         ) {
             let now = Instant::now();
             let (mut view, mut published) = (view_of(&[], now), Agents::new());
-            let mut stored = std::collections::BTreeSet::new();
+            let mut stored = BTreeSet::new();
             for (id, exists, seen) in steps {
                 if exists { stored.insert(id.clone()) } else { stored.remove(&id) };
                 if seen {

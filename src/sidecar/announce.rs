@@ -18,12 +18,15 @@ impl Sidecar {
         let mut record = Record {
             reach_addr,
             health_addr,
+            canary: settings.agent.canary,
+            hands_back: true,
             ..Record::new(&settings.agent.name()?, &settings.agent.instance)
         };
         let (mut health, mut active) = (agent.health.clone(), agent.active.clone());
         let (identity, draining) = (self.identity.clone(), self.drain.asked.clone());
         let mut standing = self.store.standing();
         let store_id = self.store.id();
+        let failures = agent.failures.clone();
         let (records, receiver) = watch::channel(None);
         tokio::spawn(async move {
             let mut changes = identity.changes();
@@ -39,11 +42,13 @@ impl Sidecar {
                 record.profile = current.map(|active| active.profile.clone()).or(record.profile);
                 (record.weight, record.backlog, record.last_pause_ms) =
                     (now.weight, now.backlog, now.last_pause_ms);
-                record.reason = now.reason;
                 // A caller resends a write to an instance that names its store, trusting the id.
                 let ignores_ids =
                     record.profile.as_ref().is_some_and(|own| own.ignores_message_ids());
                 record.store_id = store_id.clone().filter(|_| !ignores_ids);
+                let (ejected, ejection_changes) = failures.follow();
+                (record.reason, record.ejected) = (now.reason, ejected);
+                record.keeps_sessions = now.keeps_sessions;
                 record.fingerprints = identity.fingerprints();
                 let store = *standing.borrow_and_update();
                 (record.store_epoch, record.store_lost_at) = (store.epoch, store.lost_at);
@@ -55,6 +60,7 @@ impl Sidecar {
                     Ok(()) = active.changed() => {}
                     Ok(()) = changes.changed() => {}
                     Ok(()) = standing.changed() => {}
+                    () = ejection_changes => {}
                     () = draining.cancelled(), if !drains => {}
                     () = records.closed() => return,
                 }

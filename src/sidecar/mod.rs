@@ -161,7 +161,8 @@ impl Sidecar {
             health.clone(),
             profiles.clone(),
         ));
-        let served = Served { client, open, health, active: profiles.subscribe() };
+        let served =
+            Served { client, open, health, failures: Arc::default(), active: profiles.subscribe() };
         let registration = registry.announce(self.records(&served)?);
         let (identity, store) = (self.identity.clone(), self.store.clone());
         let (metrics, tracer) = (self.metrics.clone(), self.outbound.tracer.clone());

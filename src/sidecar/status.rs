@@ -108,6 +108,10 @@ impl Sidecar {
             );
             gauge.set(f64::from(self.state() == Some(state)));
         }
+        let help = "Calls that wait for a slot, each split among the instances at which it waits.";
+        set("reach_calls_waiting", help, inbound.slots.waiting());
+        let help = "1 while this instance has ejected itself for its agent's failures.";
+        set("reach_agent_ejected", help, inbound.agent.failures.follow().0.is_some().into());
         let health = inbound.agent.health.borrow().clone();
         set(
             "reach_agent_weight",

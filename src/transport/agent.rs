@@ -18,16 +18,31 @@ use tokio::{
     net::TcpStream,
     time::{Instant, sleep, timeout},
 };
+use url::{Position, Url};
 
 use super::{
-    Body, MOST_HEADERS, SendError, grpc_health, header_ceiling,
+    Body, MOST_HEADERS, SendError,
+    early_answer::EarlyAnswer,
+    grpc_health, header_ceiling,
     idle::{IDLE_LIMIT, IdlePool},
     link::{Link, Pool},
+    liveness::Liveness,
 };
 use crate::{config::Limits, protocol::headers};
 
 /// The most that [`AgentClient::fetch`] reads: ample for a metrics page or a self-description.
 const FETCH_LIMIT: usize = 4 << 20;
+
+/// The most redirects that [`AgentClient::fetch_following`] follows.
+const REDIRECTS: usize = 5;
+
+/// In a request's extensions: it must not go down a connection that has been used before.
+///
+/// A server that wakes from a pause may find a kept connection past its idle time, and close it
+/// with a request unread. That cannot be told from a crash, so a keyed call could never run again.
+/// A new connection has no such timer running: it waits in the accept queue.
+#[derive(Clone, Copy)]
+pub struct FreshConnection;
 
 #[derive(Clone)]
 pub struct AgentClient(Arc<Shared>);
@@ -43,6 +58,7 @@ struct Shared {
     /// Apart, so that calls never ride a link that the probing thread drives.
     h2_probes: Pool,
     speaks_only_grpc: AtomicBool,
+    liveness: Arc<Liveness>,
 }
 
 impl AgentClient {
@@ -63,6 +79,7 @@ impl AgentClient {
             h2: Pool::default(),
             h2_probes: Pool::default(),
             speaks_only_grpc: false.into(),
+            liveness: Arc::default(),
         }))
     }
 
@@ -77,8 +94,9 @@ impl AgentClient {
         }
         *request.version_mut() = Version::HTTP_11;
         request.headers_mut().insert(header::HOST, self.0.host.clone());
+        let shares = request.extensions().get::<FreshConnection>().is_none();
         loop {
-            let pooled = self.0.idle.take();
+            let pooled = shares.then(|| self.0.idle.take()).flatten();
             let reused = pooled.is_some();
             let mut connection = match pooled {
                 Some(connection) => connection,
@@ -86,8 +104,9 @@ impl AgentClient {
             };
             let mut error = match connection.try_send_request(request).await {
                 Ok(response) => {
+                    self.0.liveness.note_sign();
                     let connection =
-                        stays_open(&response).then(|| self.0.idle.reusable(connection));
+                        (shares && stays_open(&response)).then(|| self.0.idle.reusable(connection));
                     return Ok(response.map(|body| Body::from_agent(body, connection)));
                 }
                 Err(error) => error,
@@ -98,6 +117,21 @@ impl AgentClient {
                 None => return Err(SendError::Lost(error.into_error().into())),
             };
         }
+    }
+
+    /// When the agent last answered anything.
+    pub fn last_sign_of_life(&self) -> Option<Instant> {
+        self.0.liveness.last_sign()
+    }
+
+    /// Whether the agent shows that it is running, before it has left the question open for
+    /// `patience`. Callers share one check.
+    pub async fn is_running(&self, patience: Duration) -> bool {
+        let connect = || {
+            let agent = self.clone();
+            async move { agent.connect(agent.0.port).await }
+        };
+        self.0.liveness.confirm(patience, connect).await
     }
 
     async fn grpc_health(&self) -> Result<Response<Bytes>, SendError> {
@@ -120,7 +154,8 @@ impl AgentClient {
             Link::open(self.connect(port).await?, &self.0.limits, false, std::future::pending())
                 .await
         };
-        pool.get(connect).await.map_err(SendError::Connect)?.send(request).await
+        let link = pool.get(connect).await.map_err(SendError::Connect)?;
+        link.send(request).await.inspect(|_| self.0.liveness.note_sign())
     }
 
     /// A GET on a connection of its own, read whole. It has no time-out. A server that turns out
@@ -136,6 +171,18 @@ impl AgentClient {
         let page = Box::pin(self.grpc_health()).await;
         self.0.speaks_only_grpc.store(page.is_ok(), Relaxed);
         page.map_err(|error| failure.unwrap_or(error))
+    }
+
+    /// A [`Self::fetch`] for probes, which follows redirects to the agent's own port.
+    pub async fn fetch_following(&self, path: &str) -> Result<Response<Bytes>, SendError> {
+        let (sent, mut path) = (Instant::now(), path.to_owned());
+        let mut page = self.fetch(&path).await?;
+        self.0.liveness.note_probe(sent);
+        for _ in 0..REDIRECTS {
+            let Some(next) = own_redirect(&page, &path, self.0.port) else { break };
+            (page, path) = (self.fetch(&next).await?, next);
+        }
+        Ok(page)
     }
 
     /// Finds out with GETs of `path` whether connections may be reused: the agent must keep one
@@ -189,7 +236,7 @@ impl AgentClient {
             .max_headers(MOST_HEADERS)
             // An unread answer pins up to three such buffers, and hyper's default is 400 KiB.
             .max_buf_size(header_ceiling(&self.0.limits) as usize)
-            .handshake(TokioIo::new(stream))
+            .handshake(TokioIo::new(EarlyAnswer::new(stream)))
             .await
             .map_err(|error| SendError::NotSent(error.into()))?;
         tokio::spawn(connection.with_upgrades());
@@ -221,4 +268,36 @@ fn stays_open<B>(response: &Response<B>) -> bool {
     response.version() == Version::HTTP_11
         && !response.status().is_informational()
         && !headers::has_token(response.headers(), &header::CONNECTION, "close")
+}
+
+/// The path and query that the answer to a GET of `path` redirects to, if that is on `port` too.
+fn own_redirect<B>(answer: &Response<B>, path: &str, port: u16) -> Option<String> {
+    let location = headers::text(answer.headers(), &header::LOCATION)?;
+    let target = Url::parse(&format!("http://127.0.0.1:{port}{path}")).ok()?.join(location).ok()?;
+    let host = target.host_str()?;
+    let is_own = target.scheme() == "http"
+        && target.port_or_known_default() == Some(port)
+        && (headers::is_loopback_host(host) || matches!(host, "0.0.0.0" | "[::]"));
+    (answer.status().is_redirection() && is_own)
+        .then(|| target[Position::BeforePath..Position::AfterQuery].to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_redirect_to_the_agents_own_port_is_followed() {
+        let follow = |status: u16, location| {
+            let answer = Response::builder().status(status).header("location", location);
+            own_redirect(&answer.body(()).unwrap(), "/a/metrics", 8000)
+        };
+        for location in ["metrics/?x", "/a/metrics/?x#y", "http://localhost:8000/a/metrics/?x"] {
+            assert_eq!(follow(307, location).as_deref(), Some("/a/metrics/?x"), "{location}");
+        }
+        for location in ["//example.org:8000/", "http://127.0.0.1:1/", "https://127.0.0.1:8000/"] {
+            assert_eq!(follow(302, location), None, "{location}");
+        }
+        assert_eq!(follow(201, "/made"), None);
+    }
 }

@@ -4,11 +4,14 @@
 mod agent;
 mod batch;
 mod body;
+mod early_answer;
 mod error;
+mod event_stream;
 mod grpc_health;
 mod idle;
 mod linger;
 pub mod link;
+mod liveness;
 mod offload;
 mod open_calls;
 mod payload;
@@ -16,9 +19,10 @@ pub mod remote;
 mod serve;
 mod tunnel;
 
-pub use agent::AgentClient;
+pub use agent::{AgentClient, FreshConnection};
 pub use body::{Body, BoxError};
 pub use error::SendError;
+pub use event_stream::is_listening;
 pub use linger::Lingering;
 pub use offload::{SMALL, offload};
 pub use open_calls::{OpenCall, OpenCalls};

@@ -12,7 +12,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::{Notify, SetOnce},
+    time::Instant,
+};
 
 use crate::protocol::{Code, Problem};
 
@@ -22,6 +25,10 @@ const MOMENT: Duration = Duration::from_millis(10);
 /// A call is cancelled at its time-out, so every call counted here is still within it, or is a stream.
 pub struct OpenCalls {
     count: AtomicUsize,
+    /// Those of them that are event streams on which nothing happens.
+    idle: AtomicUsize,
+    /// When a drain began to wait for them.
+    closing: SetOnce<Instant>,
     limit: usize,
     none_left: Notify,
     /// Calls that have ended since the pace was last taken.
@@ -31,12 +38,17 @@ pub struct OpenCalls {
 }
 
 /// One call's place in the count.
-pub struct OpenCall(Arc<OpenCalls>);
+pub struct OpenCall {
+    calls: Arc<OpenCalls>,
+    is_idle: bool,
+}
 
 impl OpenCalls {
     pub fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self {
             count: AtomicUsize::new(0),
+            idle: AtomicUsize::new(0),
+            closing: SetOnce::new(),
             limit,
             none_left: Notify::new(),
             ended: AtomicUsize::new(0),
@@ -46,7 +58,7 @@ impl OpenCalls {
 
     pub fn enter(self: &Arc<Self>) -> Result<OpenCall, Problem> {
         self.count.fetch_add(1, SeqCst);
-        let call = OpenCall(self.clone());
+        let call = OpenCall { calls: self.clone(), is_idle: false };
         if self.count() > self.limit {
             let detail = format!(
                 "{} calls are open already: try later, or raise limits.open_calls",
@@ -61,6 +73,11 @@ impl OpenCalls {
         self.count.load(SeqCst)
     }
 
+    /// The open calls, without the idle event streams.
+    pub fn working(&self) -> usize {
+        self.count().saturating_sub(self.idle.load(Relaxed))
+    }
+
     /// The open calls that will outlast the next [`MOMENT`], at the pace at which calls have ended.
     pub fn lasting(&self, now: Instant) -> usize {
         let (since, pace) = &mut *self.pace.lock();
@@ -71,8 +88,9 @@ impl OpenCalls {
         self.count().saturating_sub(*pace)
     }
 
-    /// Resolves when no call is open.
+    /// Resolves when no call is open. From now on, event streams that stay idle are cut.
     pub async fn finished(&self) {
+        let _ = self.closing.set(Instant::now());
         loop {
             let none_left = self.none_left.notified();
             if self.count() == 0 {
@@ -83,11 +101,32 @@ impl OpenCalls {
     }
 }
 
+impl OpenCall {
+    pub(super) fn is_idle(&self) -> bool {
+        self.is_idle
+    }
+
+    pub(super) fn set_idle(&mut self, idle: bool) {
+        match (std::mem::replace(&mut self.is_idle, idle), idle) {
+            (false, true) => self.calls.idle.fetch_add(1, Relaxed),
+            (true, false) => self.calls.idle.fetch_sub(1, Relaxed),
+            _ => return,
+        };
+    }
+
+    /// Waits for a drain, and gives the time at which it began.
+    pub(super) fn closing(&self) -> impl Future<Output = Instant> + use<> {
+        let calls = self.calls.clone();
+        async move { *calls.closing.wait().await }
+    }
+}
+
 impl Drop for OpenCall {
     fn drop(&mut self) {
-        self.0.ended.fetch_add(1, Relaxed);
-        if self.0.count.fetch_sub(1, SeqCst) == 1 {
-            self.0.none_left.notify_waiters();
+        self.set_idle(false);
+        self.calls.ended.fetch_add(1, Relaxed);
+        if self.calls.count.fetch_sub(1, SeqCst) == 1 {
+            self.calls.none_left.notify_waiters();
         }
     }
 }

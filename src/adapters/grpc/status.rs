@@ -54,10 +54,12 @@ fn status(problem: &Problem) -> Status {
         Code::Timeout | Code::MessageExpired => Status::DeadlineExceeded,
         Code::OutcomeUnknown => Status::Unknown,
         // Clients retry UNAVAILABLE, so it is kept for calls that the agent never saw.
-        Code::AgentFailed | Code::Unavailable | Code::StoreUnavailable => match problem.delivered {
-            Delivered::No => Status::Unavailable,
-            Delivered::Unknown | Delivered::Yes => Status::Unknown,
-        },
+        Code::AgentFailed | Code::Unavailable | Code::Overloaded | Code::StoreUnavailable => {
+            match problem.delivered {
+                Delivered::No => Status::Unavailable,
+                Delivered::Unknown | Delivered::Yes => Status::Unknown,
+            }
+        }
     }
 }
 

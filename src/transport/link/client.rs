@@ -250,7 +250,7 @@ impl State {
 pub struct Pool {
     links: Mutex<Vec<Arc<Link>>>,
     /// Held while connecting. It keeps the last failure, for those who waited on that attempt.
-    connecting: tokio::sync::Mutex<Option<(Instant, String)>>,
+    connecting: tokio::sync::Mutex<Option<(Instant, io::Error)>>,
 }
 
 impl Pool {
@@ -268,11 +268,11 @@ impl Pool {
             return Ok(link);
         }
         if let Some((_, error)) = failure.as_ref().filter(|(at, _)| *at > asked) {
-            return Err(io::Error::other(error.clone()));
+            return Err(copy(error));
         }
         // Boxed, so that a handshake's state does not enlarge the future of every call.
         let link = Box::pin(connect()).await;
-        *failure = link.as_ref().err().map(|error| (Instant::now(), error.to_string()));
+        *failure = link.as_ref().err().map(|error| (Instant::now(), copy(error)));
         let link = Arc::new(link?);
         let mut links = self.links.lock();
         links.retain(|link| link.state.sender.lock().is_some());
@@ -288,7 +288,14 @@ impl Pool {
             .any(|link| link.state.silent.load(Relaxed) && link.state.sender.lock().is_some())
     }
 
-    fn with_room(&self) -> Option<Arc<Link>> {
+    /// A link that is open already, and has room for a stream.
+    pub fn with_room(&self) -> Option<Arc<Link>> {
         self.links.lock().iter().find(|link| link.has_room()).cloned()
     }
+}
+
+/// With the system's error number, which tells whose fault it was.
+fn copy(error: &io::Error) -> io::Error {
+    let described = || io::Error::other(error.to_string());
+    error.raw_os_error().map_or_else(described, io::Error::from_raw_os_error)
 }
