@@ -31,6 +31,7 @@ mod keyed_calls;
 mod kubernetes;
 mod mcp;
 mod mcp_servers;
+mod model_server;
 mod monitoring;
 mod observing;
 mod openapi;
