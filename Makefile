@@ -54,7 +54,7 @@ lint:
 
 # Choose scenarios and options as in: make bench BENCH="pair bodies --rounds 9"
 bench: build
-	@scripts/install.sh python3 openssl etcd redis-server haproxy nginx h2load
+	@scripts/install.sh python3 openssl etcd redis-server haproxy nginx h2load node
 	python3 -m benches $(BENCH)
 
 # Runs the release build, or another binary as in: make chaos REACH_BIN=target/debug/reach

@@ -11,20 +11,26 @@ from .rig import BenchError, Options, Rig
 from .scenarios import (
     bodies,
     checks,
+    collector,
     etcd,
-    frozen,
+    failing,
     instances,
     names,
+    overload,
     pair,
+    paused,
     propagation,
     rate,
+    sessions,
+    slots,
     soak,
     startup,
     streams,
     workers,
 )
 
-DEFAULT = [pair, startup, checks, streams, instances, propagation, frozen]
+ROUTING = [paused, collector, slots, overload, failing, sessions]
+DEFAULT = [pair, startup, checks, streams, instances, propagation, *ROUTING]
 ON_REQUEST = [rate, bodies, workers, etcd, names, soak]
 SCENARIOS = {module.__name__.rpartition(".")[2]: module for module in DEFAULT + ON_REQUEST}
 
