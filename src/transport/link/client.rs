@@ -22,7 +22,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{CONNECTION_WINDOW, GONE_AFTER, STREAM_WINDOW, STREAMS, pump};
+use super::{CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, STREAM_WINDOW, STREAMS, pump};
 use crate::{
     config::Limits,
     protocol::headers,
@@ -76,7 +76,7 @@ impl Link {
             .max_send_buffer_size(STREAM_WINDOW as usize)
             .max_header_list_size(header_ceiling(limits))
             .max_concurrent_reset_streams(STREAMS as usize)
-            .max_local_error_reset_streams(None)
+            .max_local_error_reset_streams(Some(ERROR_RESETS))
             .handshake(io)
             .await
             .map_err(io::Error::other)?;

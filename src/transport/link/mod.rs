@@ -31,6 +31,12 @@ pub(super) const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// it may count a stream for a moment after the client has stopped counting it.
 const STREAMS: u32 = 1000;
 
+/// A link ends once its peer has provoked this many resets, since each costs work and memory.
+/// h2 counts over the link's whole life, and counts every frame that comes late for a call that
+/// was given up. So its default of 1,024 would end a sound link, and every call on it, after one
+/// burst of time-outs. This allows for a whole window of late frames on every stream.
+const ERROR_RESETS: usize = STREAMS as usize * (STREAM_WINDOW as usize / ONE_FRAME);
+
 /// A peer that leaves a ping unanswered for this long is gone, and its streams end.
 const GONE_AFTER: Duration = Duration::from_secs(20);
 

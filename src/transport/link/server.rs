@@ -22,7 +22,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{CONNECTION_WINDOW, GONE_AFTER, STREAM_WINDOW, STREAMS, pump};
+use super::{CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, STREAM_WINDOW, STREAMS, pump};
 use crate::{
     config::Limits,
     transport::{Body, batch::Batched, header_ceiling},
@@ -54,7 +54,7 @@ where
             // Callers that give up together reset many streams at once. That must not end the link.
             .max_concurrent_reset_streams(2 * STREAMS as usize)
             .max_pending_accept_reset_streams(2 * STREAMS as usize)
-            .max_local_error_reset_streams(None)
+            .max_local_error_reset_streams(Some(ERROR_RESETS))
             .handshake::<_, Bytes>(io)
     );
     let handshake = poll_fn(|cx| {

@@ -3,17 +3,17 @@
 use std::{future::pending, time::Duration};
 
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{future::join_all, stream};
 use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::StreamBody;
 use tokio::{
-    io::{copy_bidirectional, duplex},
-    time::sleep,
+    io::{AsyncReadExt, AsyncWriteExt, DuplexStream, copy_bidirectional, duplex, split},
+    time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Link, serve};
+use super::{ERROR_RESETS, Link, STREAMS, serve};
 use crate::{
     config::Limits,
     transport::{Body, BoxError, SendError},
@@ -71,4 +71,85 @@ async fn a_peer_that_vanishes_ends_its_streams_as_lost() {
         open.into_body().bytes(100).await.is_err() && began.elapsed() < Duration::from_secs(30)
     );
     assert!(matches!(call(&link).await, Err(SendError::NotSent(_))));
+}
+
+/// The two ends of a pipe that bytes take `delay` to cross.
+fn slow_pipe(delay: Duration) -> (DuplexStream, DuplexStream) {
+    const ROOM: usize = 1 << 20;
+    let ((near, left), (right, far)) = (duplex(ROOM), duplex(ROOM));
+    let (left, right) = (split(left), split(right));
+    for (mut from, mut to) in [(left.0, right.1), (right.0, left.1)] {
+        tokio::spawn(async move {
+            let mut bytes = Vec::with_capacity(ROOM);
+            while from.read_buf(&mut bytes).await? > 0 {
+                sleep(delay).await;
+                to.write_all(&bytes).await?;
+                bytes.clear();
+            }
+            std::io::Result::Ok(())
+        });
+    }
+    (near, far)
+}
+
+#[tokio::test(start_paused = true)]
+async fn bursts_of_calls_that_are_given_up_while_their_answers_travel_leave_the_link_sound() {
+    let delay = Duration::from_millis(100);
+    let (near, far) = slow_pipe(delay);
+    let answer = |_| async { Response::new(Body::from(Bytes::from("late"))) };
+    tokio::spawn(async move { serve(far, &Limits::default(), pending(), answer).await });
+    let link = Link::open(near, &Limits::default(), true, pending()).await.unwrap();
+    for _ in 0..3 {
+        let calls = join_all((0..STREAMS).map(|_| timeout(delay * 3 / 2, call(&link)))).await;
+        assert!(calls.iter().all(Result::is_err));
+        sleep(delay * 4).await;
+    }
+    assert_eq!(call(&link).await.unwrap().into_body().bytes(100).await.unwrap(), "late");
+}
+
+/// Makes calls that each end in a reset, and counts them until one ends with the link instead.
+async fn resets_before_the_end(call: impl AsyncFn() -> h2::Error) -> usize {
+    const BATCH: usize = 100;
+    for done in (0..2 * ERROR_RESETS).step_by(BATCH) {
+        let errors = timeout(SILENCE, join_all((0..BATCH).map(|_| call()))).await.unwrap();
+        if !errors.iter().all(h2::Error::is_reset) {
+            return done;
+        }
+    }
+    panic!("the link never ended");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_that_keeps_sending_malformed_requests_loses_its_link() {
+    let (near, far) = duplex(1 << 16);
+    tokio::spawn(async move { serve(far, &Limits::default(), pending(), |_| pending()).await });
+    let (sender, connection) = h2::client::handshake(near).await.unwrap();
+    tokio::spawn(connection);
+    let malformed = async || {
+        let request = Request::post("https://peer/").header("content-length", 1).body(()).unwrap();
+        match sender.clone().send_request(request, true) {
+            Ok((answer, _)) => answer.await.unwrap_err(),
+            Err(error) => error,
+        }
+    };
+    assert_eq!(resets_before_the_end(malformed).await, ERROR_RESETS);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_peer_that_keeps_sending_malformed_answers_loses_its_link() {
+    let (near, far) = duplex(1 << 16);
+    tokio::spawn(async move {
+        let mut connection = h2::server::handshake(far).await.unwrap();
+        let mut open = Vec::new();
+        while let Some(Ok((_, mut respond))) = connection.accept().await {
+            let answer = Response::builder().header("content-length", "x").body(()).unwrap();
+            open.push(respond.send_response(answer, false).unwrap());
+        }
+    });
+    let link = Link::open(near, &Limits::default(), true, pending()).await.unwrap();
+    let malformed = async || match call(&link).await {
+        Err(SendError::Lost(error) | SendError::NotSent(error)) => *error.downcast().unwrap(),
+        _ => panic!("a malformed answer was taken"),
+    };
+    assert_eq!(resets_before_the_end(malformed).await, ERROR_RESETS);
 }
