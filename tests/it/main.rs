@@ -55,3 +55,4 @@ mod store;
 mod store_loss;
 mod streams;
 mod tracing;
+mod upgrade;

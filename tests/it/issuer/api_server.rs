@@ -51,6 +51,12 @@ impl ApiServer {
         String::from_utf8(BASE64_STANDARD.decode(encoded).unwrap()).unwrap()
     }
 
+    /// All of a Secret, as [`Self::put_secret`] takes it.
+    pub fn entries(&self, secret: &str) -> Value {
+        let data = self.objects.lock().secrets[secret]["data"].clone();
+        data.as_object().unwrap().keys().map(|key| (key.clone(), self.entry(secret, key))).collect()
+    }
+
     pub fn put_secret(&self, name: &str, entries: Value) {
         self.objects.lock().store(json!({"metadata": {"name": name}, "stringData": entries}));
     }

@@ -4,6 +4,7 @@ mod api_server;
 mod grants;
 mod rotation;
 mod stores;
+mod upgrade;
 
 use std::process::Command;
 
@@ -47,12 +48,16 @@ impl Cluster {
     }
 
     fn spawn_control(&self, flags: &[&str]) -> Control {
+        self.spawn_control_of(Release::Current, flags)
+    }
+
+    fn spawn_control_of(&self, release: Release, flags: &[&str]) -> Control {
         let port = free_port();
         let listen = format!("--listen=127.0.0.1:{port}");
         let mut control = self.reach(&["control", "--image=reach", &listen]);
         control.args(flags).env("REACH_CONTROL_NAMESPACE", api_server::NAMESPACE);
         control.env("REACH_CONTROL_ETCD", self.mesh.etcd.urls().join(","));
-        Control { process: Process::spawn("control", control), port }
+        Control { process: Process::spawn("control", release.runs(control)), port }
     }
 
     async fn control(&self, flags: &[&str]) -> Control {

@@ -10,7 +10,9 @@ use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Ask, Ca, Etcd, Leaf, Metrics, Process, client, free_port, reach_command, write_file};
+use super::{
+    Ask, Ca, Etcd, Leaf, Metrics, Process, Release, client, free_port, reach_command, write_file,
+};
 
 pub const SIGNING_KEY: &str = "a-signing-key-that-only-tests-use";
 
@@ -67,6 +69,10 @@ impl SidecarPlan {
     /// Another command that takes a sidecar's settings, such as `gateway`.
     pub fn running(self, subcommand: &'static str) -> Self {
         Self { subcommand, ..self }
+    }
+
+    pub fn release(self, release: Release) -> Self {
+        Self { command: release.runs(self.command), ..self }
     }
 
     /// Written to `profile.yaml`.

@@ -15,6 +15,7 @@ mod python;
 mod redis_cluster;
 mod redis_server;
 mod relay;
+mod release;
 mod replicas;
 mod source;
 mod wait;
@@ -23,8 +24,8 @@ use std::path::{Path, PathBuf};
 
 pub use self::{
     agent::*, dev::*, etcd::*, load::*, mesh::*, metrics::*, node::*, pair::*, pki::*, ports::*,
-    process::*, python::*, redis_cluster::*, redis_server::*, relay::*, replicas::*, source::*,
-    wait::*,
+    process::*, python::*, redis_cluster::*, redis_server::*, relay::*, release::*, replicas::*,
+    source::*, wait::*,
 };
 
 /// A path in the checkout.
