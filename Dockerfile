@@ -10,7 +10,8 @@ RUN scripts/install.sh cc protoc
 COPY . .
 ARG PROFILE=release
 RUN RUSTFLAGS=-Cprofile-use=/src/benches/reach.profdata \
-    cargo install --locked --path . --profile "${PROFILE}" --root /out && strip /out/bin/reach
+    cargo install --locked --path . --profile "${PROFILE}" --config benches/tuned.toml --root /out \
+    && strip /out/bin/reach
 
 FROM ${BASE_IMAGE}
 LABEL org.opencontainers.image.title="Agent-Reach" org.opencontainers.image.licenses="Apache-2.0"

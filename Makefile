@@ -2,6 +2,8 @@
 
 INSTALL := scripts/install.sh cc protoc
 VENV := .cache/venv/bin
+WITH_TOOLS := PATH="$$PATH:$(CURDIR)/.cache/tools/bin"
+TUNED_BUILD := cargo build --release --locked --config benches/tuned.toml
 
 # Python that users run or copy. Tests and their agents are linted, but not type-checked.
 PYTHON_SOURCE := $(shell find $(wildcard benches clients examples) -name '*.py' -not -path '*/tests/*')
@@ -9,12 +11,12 @@ PYTHON_SOURCE := $(shell find $(wildcard benches clients examples) -name '*.py' 
 # Most integration tests wait on other processes, so more of them than cores can run at once.
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: build demo test conformance test-cluster test-cluster-tools lint bench chaos tune layout
+.PHONY: build demo test conformance test-upgrade test-cluster test-cluster-tools lint audit bench chaos tune
 
-# Guided by the profile that `make tune` recorded.
+# Slow to build and fastest to run: optimised as a whole, and guided by what `make tune` recorded.
 build:
 	@$(INSTALL)
-	cargo build --release --locked --config "build.rustflags=['-Cprofile-use=$(CURDIR)/benches/reach.profdata']"
+	$(TUNED_BUILD) --config "build.rustflags=['-Cprofile-use=$(CURDIR)/benches/reach.profdata']"
 
 # A debug build, which is ready in a fraction of the time.
 demo:
@@ -33,15 +35,24 @@ conformance:
 	cargo build --locked
 	PATH="$(CURDIR)/.cache/tools/bin:$$PATH" python3 tests/conformance/run.py target/debug/reach
 
+# Runs the last release beside this build. To use a ready binary: make test-upgrade LAST_REACH_BIN=FILE
+LAST_RELEASE := b3cd09b
+test-upgrade:
+	@$(INSTALL) git etcd redis-server venv
+	$(if $(LAST_REACH_BIN),,scripts/build-commit.sh $(LAST_RELEASE))
+	LAST_REACH_BIN=$(abspath $(or $(LAST_REACH_BIN),target/$(LAST_RELEASE)/debug/reach)) \
+	cargo test --locked --test it -- upgrade:: --include-ignored
+
 # Changes the cluster that you name, as in: make test-cluster CONTEXT=kind-reach [VALUES=FILE]
 test-cluster: test-cluster-tools
-	PATH="$$PATH:$(CURDIR)/.cache/tools/bin" $(VENV)/python tests/cluster/test_mesh.py
+	$(WITH_TOOLS) $(VENV)/python tests/cluster/test_mesh.py
 
 test-cluster-tools:
 	@scripts/install.sh openssl etcdctl redis-cli helm venv
 
 lint:
-	@$(INSTALL) venv
+	@$(INSTALL) venv cargo-deny
+	$(WITH_TOOLS) cargo deny --locked check licenses bans sources
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
@@ -51,6 +62,11 @@ lint:
 	$(VENV)/mypy --strict --scripts-are-modules $(filter-out examples/payments/%,$(PYTHON_SOURCE))
 	@scripts/install.sh venv-mcp1
 	$(VENV)/mypy --strict --python-executable .cache/venv-mcp1/bin/python examples/payments
+
+# Fetches RustSec's advisories, so it needs the internet.
+audit:
+	@scripts/install.sh git cargo-deny
+	$(WITH_TOOLS) cargo deny --locked check advisories
 
 # Choose scenarios and options as in: make bench BENCH="pair bodies --rounds 9"
 bench: build
@@ -69,15 +85,10 @@ chaos: $(if $(REACH_BIN),,build)
 	CHAOS_RATE=$(CHAOS_RATE) CHAOS_WORK_MS=$(CHAOS_WORK_MS) CHAOS_SEED=$(CHAOS_SEED) CHAOS_FLOOR=$(CHAOS_FLOOR) \
 	cargo test --locked --test it -- chaos:: --nocapture --test-threads 1
 
-# Records the profile and the layout of `make build` again, after a change of toolchain, of
-# dependencies, or of the code that every call runs.
+# Records the profile of `make build` again, after a change of toolchain, of dependencies, or of
+# the code that every call runs.
 tune:
 	@$(INSTALL) python3 openssl etcd redis-server haproxy h2load llvm-profdata
-	RUSTFLAGS=-Cprofile-generate=$(CURDIR)/target/profiles cargo build --release --locked
+	RUSTFLAGS=-Cprofile-generate=$(CURDIR)/target/profiles $(TUNED_BUILD)
 	PATH="$(CURDIR)/.cache/tools/bin:$$PATH" python3 -m benches.train target/release/reach
-	$(MAKE) layout
-
-# The next build uses the new list.
-layout: build
-	@scripts/install.sh python3 openssl etcd haproxy h2load valgrind
-	python3 -m benches.layout target/release/reach
+	$(MAKE) build

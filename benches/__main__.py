@@ -26,12 +26,13 @@ from .scenarios import (
     soak,
     startup,
     streams,
+    versus,
     workers,
 )
 
 ROUTING = [paused, collector, slots, overload, failing, sessions]
 DEFAULT = [pair, startup, checks, streams, instances, propagation, *ROUTING]
-ON_REQUEST = [rate, bodies, workers, etcd, names, soak]
+ON_REQUEST = [rate, bodies, workers, etcd, names, soak, versus]
 SCENARIOS = {module.__name__.rpartition(".")[2]: module for module in DEFAULT + ON_REQUEST}
 
 
@@ -47,6 +48,7 @@ def main() -> None:
     )
     parser.add_argument("scenario", nargs="*")
     parser.add_argument("--binary", type=Path, default="target/release/reach")
+    parser.add_argument("--baseline", type=Path, help="the other binary, for `versus`")
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--seconds", type=float, default=2, help="of load in a round; default: 2")
     parser.add_argument("--soak-minutes", type=float, default=20, help="default: %(default)s")
@@ -57,7 +59,10 @@ def main() -> None:
         parser.error("rounds, seconds and minutes must be above 0")
     if not args.binary.is_file():
         parser.error(f"{args.binary} is missing: run `make build`, or pass --binary")
-    options = Options(args.binary.resolve(), args.rounds, args.seconds, args.soak_minutes)
+    if "versus" in args.scenario and not (args.baseline and args.baseline.is_file()):
+        parser.error("versus needs --baseline, with the path of another reach binary")
+    baseline = args.baseline and args.baseline.resolve()
+    options = Options(args.binary.resolve(), args.rounds, args.seconds, args.soak_minutes, baseline)
 
     # Thousands of streams are open at once.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -40,9 +40,10 @@ class Route:
             proxy.child.terminate()
             proxy.child.wait()
 
-    def rss_mib(self) -> float:
-        """Of the largest proxy."""
-        return max(proxy.rss_mib() for proxy in self.proxies)
+    def memory(self, label: str = "") -> Figures:
+        """The largest of each figure among the proxies."""
+        each = [proxy.memory(label) for proxy in self.proxies]
+        return {column: max(one[column] for one in each) for column in each[0]}
 
     def cpu_seconds(self) -> float:
         return sum(proxy.cpu_seconds() for proxy in self.proxies)

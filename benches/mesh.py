@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from . import pki
@@ -30,15 +31,21 @@ class Sidecar:
 
 
 class Mesh:
-    def __init__(self, rig: Rig, wrapper: Sequence[str] = ()) -> None:
+    def __init__(self, rig: Rig, wrapper: Sequence[str] = (), binary: Path | None = None) -> None:
         self.rig = rig
-        self.command = [*wrapper, rig.options.binary, "sidecar", "--config"]
+        self.command = [*wrapper, binary or rig.options.binary, "sidecar", "--config"]
         self.serials = count()
         self.key = rig.write("signing.key", "a-signing-key-that-only-benchmarks-use")
         self.etcd_port = free_port()
         self.etcd_url, peer = (f"http://127.0.0.1:{port}" for port in (self.etcd_port, free_port()))
         self.etcd = rig.spawn(
-            *("etcd", "--initial-cluster", f"default={peer}"),
+            *(
+                "etcd",
+                "--data-dir",
+                f"etcd-{self.etcd_port}",
+                "--initial-cluster",
+                f"default={peer}",
+            ),
             *("--listen-client-urls", self.etcd_url, "--advertise-client-urls", self.etcd_url),
             *("--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer),
         )

@@ -37,6 +37,7 @@ class Options:
     rounds: int
     seconds: float
     soak_minutes: float
+    baseline: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,13 @@ class Process:
         user, system = fields[11:13]
         return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
-    def rss_mib(self) -> float:
+    def memory(self, label: str = "") -> dict[str, float]:
+        """RssAnon is what one more process costs. RSS adds code, which a node's sidecars share."""
         status = Path(f"/proc/{self.child.pid}/status").read_text()
-        return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+        return {
+            f"{label} {name} MiB".strip(): int(status.partition(field)[2].split()[0]) / 1024
+            for name, field in (("RssAnon", "RssAnon:"), ("RSS", "VmRSS:"))
+        }
 
     def wait_until(self, what: str, check: Callable[[], bool]) -> None:
         deadline = time.monotonic() + PATIENCE

@@ -47,7 +47,7 @@ plan() {
     node-modules | node-22) conda+=(nodejs=22) ;;
     helm) conda+=(kubernetes-helm) ;;
     llvm-profdata) conda+=("llvm-tools=$(llvm_release)") ;;
-    opa | grpcurl) conda+=("$1") ;;
+    opa | grpcurl | cargo-deny) conda+=("$1") ;;
     *) debian+=("$1") ;;
   esac
 }

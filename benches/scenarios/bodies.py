@@ -22,4 +22,4 @@ def run(rig: Rig) -> None:
 
 
 def measure(rig: Rig, size: int, route: Route) -> Figures:
-    return drive(rig, route, connections=CONNECTIONS, size=size).cost() | {"MiB": route.rss_mib()}
+    return drive(rig, route, connections=CONNECTIONS, size=size).cost() | route.memory()

@@ -44,4 +44,4 @@ def observe(mesh: Mesh) -> Figures:
     before = counters()
     time.sleep(WINDOW)
     rates = {column: (value - before[column]) / WINDOW for column, value in counters().items()}
-    return rates | {"watches": mesh.watches(), "MiB": mesh.etcd.rss_mib()}
+    return rates | {"watches": mesh.watches()} | mesh.etcd.memory()

@@ -24,7 +24,5 @@ def run(rig: Rig) -> None:
         return replace(route, proxies=route.proxies[:1])
 
     routes = {f"{count:,} instances": with_instances(count) for count in (1000, 10)}
-    table = medians(
-        rig.options, routes, lambda route: drive(rig, route).cost() | {"MiB": route.rss_mib()}
-    )
+    table = medians(rig.options, routes, lambda route: drive(rig, route).cost() | route.memory())
     compare(table, "CPU µs per call")

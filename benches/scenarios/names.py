@@ -30,4 +30,4 @@ def run(rig: Rig) -> None:
 def size(name: str, sidecar: Sidecar) -> Figures:
     lines = (fetch(sidecar.admin, "/metrics") or b"").splitlines()
     series = sum(line.startswith(b"reach_") for line in lines)
-    return {f"{name}'s MiB": sidecar.process.rss_mib(), f"{name}'s series": series}
+    return sidecar.process.memory(f"{name}'s") | {f"{name}'s series": series}

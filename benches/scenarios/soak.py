@@ -36,6 +36,6 @@ def run(rig: Rig) -> None:
             calls += len(load.result().micros)
             failed += load.result().failed
             if step % math.ceil(steps / ROWS) == 0 or step == steps:
-                memory = {"caller's MiB": caller.rss_mib(), "callee's MiB": callee.rss_mib()}
+                memory = caller.memory("caller's") | callee.memory("callee's")
                 table[f"{step * STEP} s"] = memory | {"calls": calls, "failed": failed}
     show(table)

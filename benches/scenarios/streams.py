@@ -43,7 +43,7 @@ def run(rig: Rig) -> None:
 
     def memory() -> Figures:
         caller, callee = pair.proxies
-        return {"caller's MiB": caller.rss_mib(), "callee's MiB": callee.rss_mib()}
+        return caller.memory("caller's") | callee.memory("callee's")
 
     before = memory()
     for _ in range(STREAMS):

@@ -1,7 +1,9 @@
-//! The crate and the image are built from a part of the checkout, which must be enough.
+//! The crate and the image are built from a part of the checkout, which must be enough, and with
+//! settings that must agree.
 
 use std::{
     fs,
+    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -44,5 +46,36 @@ fn every_embedded_file_is_in_the_crate_and_in_the_images_context() {
                 "add {file:?} to {list}"
             );
         }
+    }
+}
+
+/// Only a position-independent executable is loaded at a random address.
+#[test]
+fn the_binary_is_position_independent() {
+    const ET_DYN: u16 = 3;
+    let mut header = [0; 18];
+    fs::File::open(reach_command(&[]).get_program()).unwrap().read_exact(&mut header).unwrap();
+    assert_eq!(&header[..4], b"\x7fELF");
+    assert_eq!(u16::from_ne_bytes([header[16], header[17]]), ET_DYN);
+
+    // What could link a release build otherwise than the one under test.
+    assert!(!repo("build.rs").exists());
+    for name in ["Cargo.toml", "benches/tuned.toml", "Makefile", "Dockerfile"] {
+        let text = fs::read_to_string(repo(name)).unwrap();
+        assert!(!text.contains("no-pie") && !text.contains("relocation-model"), "{name}");
+    }
+}
+
+#[test]
+fn the_tuned_build_undoes_each_saving_of_the_quick_one() {
+    let [quick, tuned] = ["Cargo.toml", "benches/tuned.toml"].map(|name| {
+        let text = fs::read_to_string(repo(name)).unwrap();
+        text.split_once("[profile.release.package]").unwrap().1.to_owned()
+    });
+    let settings = quick.lines().filter_map(|line| line.split_once(" = "));
+    let savings: Vec<_> = settings.filter(|(_, value)| *value != "3").collect();
+    assert!(!savings.is_empty());
+    for (key, _) in savings {
+        assert!(tuned.contains(&format!("\n{key} = ")), "set {key} in benches/tuned.toml");
     }
 }
