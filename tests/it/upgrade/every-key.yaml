@@ -10,6 +10,7 @@ groups: [buying/eu]
 skills: [{id: buy, name: Buying, description: Buys., tags: [shop], examples: [Buy bolts.]}]
 auth: {required_claims: [], type: mtls, ca: unused}
 rate_limit: {rps: 1000, burst: 1000, per_context_per_minute: 1000}
+idempotency: {key: arguments, scope: caller, within: 10m, keep_answer: 1m}
 endpoints: {}
 status_hook: unused
 
@@ -30,6 +31,9 @@ capabilities:
     execute_once: true
     sensitive: true
     task_spec: true
+  - {name: by-field, idempotency: {key: [/id], scope: agent}}
+  - {name: by-header, idempotency: {key: header, retry_on: [503, tool_error]}}
+  - {name: unkeyed, idempotency: {key: none}}
   - name: guarded
     intents: [plan, execute, validate, delegate]
     required_claims: [partner]

@@ -142,3 +142,38 @@ async fn calls_from_the_last_release_to_this_build_are_not_run_again() {
 async fn calls_from_this_build_to_the_last_release_are_not_run_again() {
     first_sent_through(Current, Last).await;
 }
+
+/// Only this build's profile declares a key, as when one is added with the upgrade.
+async fn a_declared_key_comes_or_goes(before: Release, after: Release) {
+    let (site, mut rounds) = (Site::start().await, Vec::new());
+    for release in [before, after] {
+        let mut profile =
+            json!({"capabilities": [{"name": "work", "path": "/work/*"}, {"name": "a2a"}]});
+        if let Current = release {
+            profile["idempotency"] = json!({"key": "arguments"});
+        }
+        let worker = site.worker(release).profile(profile).start().await;
+        let caller = site.sidecar("caller", release).start().await;
+        let mut answers = Vec::new();
+        for (name, call) in keyed_calls(&caller, 1) {
+            if ["JSON", "MCP tool call", "A2A 0.3"].contains(&name) {
+                answers.push(gist(&call.answer().await.ok()));
+            }
+        }
+        rounds.push(answers);
+        stop([worker, caller]).await;
+    }
+    assert_eq!((&rounds[0], site.runs()), (&rounds[1], 3));
+}
+
+#[tokio::test]
+#[ignore = "make test-upgrade"]
+async fn a_key_that_is_declared_with_an_upgrade_runs_no_call_again() {
+    a_declared_key_comes_or_goes(Last, Current).await;
+}
+
+#[tokio::test]
+#[ignore = "make test-upgrade"]
+async fn a_key_that_is_dropped_with_a_rollback_runs_no_call_again() {
+    a_declared_key_comes_or_goes(Current, Last).await;
+}
