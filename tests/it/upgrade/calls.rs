@@ -66,12 +66,11 @@ async fn a_session_keeps_its_count_and_its_replica_between_callers_of_both_relea
 #[tokio::test]
 #[ignore = "make test-upgrade"]
 async fn mcp_clients_and_their_sessions_work_across_releases() {
-    const POLICY: &str = "package agent_reach\nallow if input.capability.name != \"wipe\"\n";
     let site = Site::start().await;
     let replica = async |release| {
         let agent = PythonAgent::start("tests/agents/mcp_agent.py", &[]).await;
-        let settings = json!({"agent": {"mcp_path": "/mcp"}, "policy": {"rego": "policy.rego"}});
-        let plan = site.sidecar("tools", release).agent(agent.port).file("policy.rego", POLICY);
+        let settings = json!({"agent": {"mcp_path": "/mcp"}});
+        let plan = site.sidecar("tools", release).agent(agent.port);
         (agent, plan.settings(settings).start().await)
     };
     let _replicas = join_all(BOTH.map(replica)).await;
@@ -85,7 +84,7 @@ async fn mcp_clients_and_their_sessions_work_across_releases() {
     let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client});
     for (caller, other) in [(&callers[0], &callers[1]), (&callers[1], &callers[0])] {
         let url = caller.url("/agents/tools/mcp");
-        let used = run(python(&["tests/agents/mcp_client.py", &url])).await.ok();
+        let used = run(python(&["tests/agents/mcp_upgrade_client.py", &url])).await.ok();
         assert_eq!(used.trim(), "2", "the client did not meet both releases");
 
         let mut owners = std::collections::BTreeSet::new();

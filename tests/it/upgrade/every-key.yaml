@@ -11,6 +11,7 @@ skills: [{id: buy, name: Buying, description: Buys., tags: [shop], examples: [Bu
 auth: {required_claims: [], type: mtls, ca: unused}
 rate_limit: {rps: 1000, burst: 1000, per_context_per_minute: 1000}
 idempotency: {key: arguments, scope: caller, within: 10m, keep_answer: 1m}
+concurrency: {max: 4, queue: 8}
 endpoints: {}
 status_hook: unused
 
@@ -24,6 +25,7 @@ capabilities:
     input_schema: {required: [id]}
     output_format: {required: [run]}
     convert_tables: true
+    concurrency: {max: 2}
   - name: order
     effect: write
     long_running: true
