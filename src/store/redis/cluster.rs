@@ -1,15 +1,15 @@
 //! Asking the nodes of a Redis Cluster which of them serves a slot, and how many replicas could
 //! replace it. Nobody has to say that `store.redis` names a cluster: the server does.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use futures_util::future::join_all;
-use redis::{ConnectionAddr, Value};
+use redis::ConnectionAddr;
 
 use super::{
     dial::{Dialer, Link},
-    locator::Topology,
+    topology::{Layout, Topology},
 };
 
 const SLOTS: u16 = 16384;
@@ -17,59 +17,12 @@ const SLOTS: u16 = 16384;
 /// How many nodes, picked at random, are asked for a second opinion.
 const OTHERS: usize = 2;
 
-/// What one node believes of them all.
-#[derive(Clone, Debug)]
-pub struct Layout(pub Vec<Node>);
-
-#[derive(Clone, Debug)]
-pub struct Node {
-    id: String,
-    pub address: ConnectionAddr,
-    /// This is the node that was asked.
-    myself: bool,
-    /// A majority of the primaries found it silent. One node's suspicion does not count.
-    pub failed: bool,
-    /// The id of its primary, if it is a replica.
-    follows: Option<String>,
-    /// Of two nodes that say they serve a slot, the one with the higher epoch does.
-    epoch: u64,
-    slots: Vec<RangeInclusive<u16>>,
-}
-
 /// The connections to the nodes, kept from one question to the next.
 #[derive(Default)]
 pub struct Nodes {
     links: Vec<Link>,
     /// The node that served the slot at the last answer.
     primary: Option<ConnectionAddr>,
-}
-
-/// Learns from a new connection to the named server whether that is a node of a cluster. If the
-/// login may not list the nodes, the server is used as if it were alone.
-pub async fn discover(dialer: &Dialer, link: &mut Link) -> anyhow::Result<()> {
-    // Any user may say HELLO.
-    let hello = link.connection.send_packed_command(redis::cmd("HELLO").arg(3)).await?;
-    let text = |value: &Value| redis::from_redis_value_ref::<String>(value).unwrap_or_default();
-    let mut fields = hello.as_map_iter().into_iter().flatten();
-    link.in_cluster = fields.any(|(name, value)| text(name) == "mode" && text(value) == "cluster");
-    if link.in_cluster {
-        match list(dialer, link).await {
-            Ok(layout) => dialer.remember(&layout),
-            Err(error) if error.code() == Some("NOPERM") => {}
-            Err(error) => bail!("Redis at {}: {error}", link.address),
-        }
-    }
-    Ok(())
-}
-
-async fn list(dialer: &Dialer, link: &mut Link) -> redis::RedisResult<Layout> {
-    let text: String = redis::cmd("CLUSTER").arg("NODES").query_async(&mut link.connection).await?;
-    let mut layout = Layout::parse(&text, dialer);
-    // A node that is alone may not know its own address.
-    if let [only] = &mut layout.0[..] {
-        only.address = link.address.clone();
-    }
-    Ok(layout)
 }
 
 impl Nodes {
@@ -129,7 +82,7 @@ impl Nodes {
                         Some(link) => link,
                         None => dialer.server(&address).await?,
                     };
-                    anyhow::Ok((list(dialer, &mut link).await?, link))
+                    anyhow::Ok((dialer.layout(&mut link).await?, link))
                 };
                 let answer = tokio::time::timeout(patience, question).await;
                 answer.context("no answer").flatten().with_context(|| address.to_string())
@@ -170,52 +123,6 @@ fn agree(layouts: &[Layout], slot: u16) -> Option<Topology> {
     })
 }
 
-impl Layout {
-    /// Reads the answer to `CLUSTER NODES`. `CLUSTER SLOTS` would leave some replicas out.
-    fn parse(text: &str, dialer: &Dialer) -> Self {
-        Self(text.lines().filter_map(|line| Node::parse(line, dialer)).collect())
-    }
-
-    pub fn primary(&self, slot: u16) -> Option<&Node> {
-        self.0.iter().find(|node| node.slots.iter().any(|slots| slots.contains(&slot)))
-    }
-}
-
-impl Node {
-    /// `id ip:port@bus[,hostname] flags primary ping pong epoch link slots...`
-    fn parse(line: &str, dialer: &Dialer) -> Option<Self> {
-        let fields: Vec<&str> = line.split_whitespace().collect();
-        let [id, address, flags, follows, _, _, epoch, _, slots @ ..] = &fields[..] else {
-            return None;
-        };
-        let has = |flag| flags.split(',').any(|each| each == flag);
-        let (endpoint, rest) = address.split_once('@')?;
-        let (ip, port) = endpoint.rsplit_once(':')?;
-        // A certificate is likelier to hold a node's name than its address.
-        let name = rest.split(',').nth(1).filter(|name| !name.is_empty() && dialer.uses_tls());
-        // A slot that is on its way is listed again, in brackets, and that entry is no number.
-        let range = |slots: &&str| {
-            let (first, last) = slots.split_once('-').unwrap_or((slots, slots));
-            Some(first.parse().ok()?..=last.parse().ok()?)
-        };
-        let node = Self {
-            id: (*id).to_owned(),
-            address: dialer.address(name.unwrap_or(ip), port.parse().ok()?),
-            myself: has("myself"),
-            failed: has("fail"),
-            follows: has("slave").then(|| (*follows).to_owned()),
-            epoch: epoch.parse().ok()?,
-            slots: slots.iter().filter_map(range).collect(),
-        };
-        (!has("handshake")).then_some(node)
-    }
-
-    /// `None` unless it is a live primary that serves some.
-    pub fn first_slot(&self) -> Option<u16> {
-        self.slots.first().filter(|_| !self.failed).map(|slots| *slots.start())
-    }
-}
-
 /// The slot of a key that has a hash tag, as all of ours do: the CRC-16/XMODEM of that tag.
 pub fn slot(key: &str) -> u16 {
     let tag = key.split(['{', '}']).nth(1).unwrap_or(key);
@@ -226,12 +133,9 @@ pub fn slot(key: &str) -> u16 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::StoreSettings;
 
     fn layout(scheme: &str, text: &str) -> Layout {
-        let redis = Some(format!("{scheme}://seed:1"));
-        let dialer = Dialer::new(&StoreSettings { redis, ..Default::default() }, None).unwrap();
-        Layout::parse(text, &dialer)
+        Layout::parse(text, scheme == "rediss")
     }
 
     /// Node `a`, with these flags on its replicas.

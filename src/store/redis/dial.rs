@@ -12,11 +12,11 @@ use anyhow::{Context, bail};
 use parking_lot::Mutex;
 use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, ConnectionInfo,
-    ProtocolVersion, PushInfo, PushKind, TlsCertificates, aio::MultiplexedConnection,
+    ProtocolVersion, PushInfo, PushKind, TlsCertificates, Value, aio::MultiplexedConnection,
     io::tcp::TcpSettings,
 };
 
-use super::cluster::{self, Layout};
+use super::topology::{self, Layout};
 use crate::config::{RedisLogin, StoreSettings, read_text};
 
 pub struct Dialer {
@@ -100,11 +100,7 @@ impl Dialer {
 
     /// The address of a server that a Sentinel or a node has named.
     pub fn address(&self, host: &str, port: u16) -> ConnectionAddr {
-        let host = host.to_owned();
-        match self.uses_tls() {
-            true => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
-            false => ConnectionAddr::Tcp(host, port),
-        }
+        topology::address(host, port, self.uses_tls())
     }
 
     pub async fn server(&self, address: &ConnectionAddr) -> anyhow::Result<Link> {
@@ -113,9 +109,39 @@ impl Dialer {
         if self.has_failover() {
             link.in_cluster = self.uses_cluster();
         } else {
-            cluster::discover(self, &mut link).await?;
+            self.greet(&mut link).await?;
         }
         Ok(link)
+    }
+
+    /// Learns from a new connection to the named server whether that is a node of a cluster. If the
+    /// login may not list the nodes, the server is used as if it were alone.
+    async fn greet(&self, link: &mut Link) -> anyhow::Result<()> {
+        // Any user may say HELLO.
+        let hello = link.connection.send_packed_command(redis::cmd("HELLO").arg(3)).await?;
+        let text = |value: &Value| redis::from_redis_value_ref::<String>(value).unwrap_or_default();
+        let mut fields = hello.as_map_iter().into_iter().flatten();
+        link.in_cluster =
+            fields.any(|(name, value)| text(name) == "mode" && text(value) == "cluster");
+        if link.in_cluster {
+            match self.layout(link).await {
+                Ok(layout) => self.remember(&layout),
+                Err(error) if error.code() == Some("NOPERM") => {}
+                Err(error) => bail!("Redis at {}: {error}", link.address),
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn layout(&self, link: &mut Link) -> redis::RedisResult<Layout> {
+        let text: String =
+            redis::cmd("CLUSTER").arg("NODES").query_async(&mut link.connection).await?;
+        let mut layout = Layout::parse(&text, self.uses_tls());
+        // A node that is alone may not know its own address.
+        if let [only] = &mut layout.0[..] {
+            only.address = link.address.clone();
+        }
+        Ok(layout)
     }
 
     pub async fn sentinel(&self, sentinel: &ConnectionInfo) -> anyhow::Result<Link> {

@@ -4,21 +4,12 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
-use redis::ConnectionAddr;
 use tokio::{task::JoinHandle, time::Instant};
 
-use super::{cluster::Nodes, dial::Dialer, sentinel::Sentinels};
+use super::{cluster::Nodes, dial::Dialer, sentinel::Sentinels, topology::Topology};
 
 /// How often a busy multiplexer asks again. Sentinels themselves ping once a second.
 const REFRESH: Duration = Duration::from_secs(1);
-
-/// Where to write, and how many acknowledgements make a write safe there.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Topology {
-    pub primary: ConnectionAddr,
-    pub replicas: Vec<ConnectionAddr>,
-    pub acks: u32,
-}
 
 /// Asks whoever knows the topology, over connections that it keeps.
 #[derive(Default)]

@@ -9,6 +9,7 @@ mod multiplexer;
 mod script;
 mod sentinel;
 mod shards;
+mod topology;
 
 use std::sync::{Arc, OnceLock};
 

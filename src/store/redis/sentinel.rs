@@ -11,7 +11,7 @@ use redis::{ConnectionAddr, ConnectionInfo};
 
 use super::{
     dial::{Dialer, Link},
-    locator::Topology,
+    topology::Topology,
 };
 
 /// The connections to the Sentinels, kept from one question to the next.

@@ -7,8 +7,9 @@ use tokio::{sync::Mutex, time::Instant};
 
 use super::{
     Redis,
-    cluster::{self, Layout, Node, Nodes},
+    cluster::{self, Nodes},
     dial::Dialer,
+    topology::{Layout, Node},
 };
 use crate::{
     config::{RedisLogin, StoreSettings},
