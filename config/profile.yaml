@@ -36,5 +36,6 @@ capabilities:
     description: Places an order.
     path: /orders/*
     intents: [execute, validate]
+    idempotency: {key: arguments, within: 10m}
     required_claims: [agent-reach.roles.partner]
     sensitive: true

@@ -173,7 +173,7 @@ paths:
     get:
       operationId: listCalls
       summary: Keyed calls with no known outcome, oldest first. The called agent sees every caller's.
-      parameters: [{name: state, in: query, schema: {enum: [unknown, running]}}]
+      parameters: [{name: state, in: query, required: true, schema: {enum: [unknown, running]}}]
       responses:
         "200":
           description: Up to 1,000 calls.

@@ -56,7 +56,7 @@ pub fn run(Args { file, kind, json }: Args) -> anyhow::Result<()> {
         warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
         if errors.is_empty() {
             output::line(format!("ok: {summary}"))?;
-            advice.iter().try_for_each(|advice| output::line(format!("advice: {advice}")))?;
+            advice.iter().for_each(|advice| eprintln!("advice: {advice}"));
         }
     }
     if !errors.is_empty() {

@@ -28,9 +28,8 @@ impl Inbound {
         let (is_own, scope) = (call.caller == self.name && call.claims.is_none(), call.scope());
         let visible = Selection { scope: (!is_own).then_some(&scope), id: None };
         let ran = match (&call.method, call.target.as_str()) {
-            (&Method::GET, stateful::LIST_ALL) => return self.list(visible, None).await,
-            (&Method::GET, stateful::LIST_RUNNING) => return self.list(visible, Some(true)).await,
-            (&Method::GET, stateful::LIST_UNKNOWN) => return self.list(visible, Some(false)).await,
+            (&Method::GET, stateful::LIST_RUNNING) => return self.list(visible, true).await,
+            (&Method::GET, stateful::LIST_UNKNOWN) => return self.list(visible, false).await,
             (&Method::DELETE, stateful::CALL_PATH) => None,
             (&Method::POST, _) if !is_own => {
                 let detail = format!(
@@ -66,13 +65,9 @@ impl Inbound {
         Ok(json_response(&json!({"id": id, "state": state})))
     }
 
-    async fn list(
-        &self,
-        visible: Selection<'_>,
-        running: Option<bool>,
-    ) -> Result<Response<Body>, Problem> {
+    async fn list(&self, visible: Selection<'_>, running: bool) -> Result<Response<Body>, Problem> {
         let mut found = self.store.unsettled(visible).await?;
-        found.retain(|call| running.is_none_or(|running| call.is_running == running));
+        found.retain(|call| call.is_running == running);
         let calls = found.iter().take(MOST_LISTED).map(|call| describe(call, visible));
         Ok(json_response(&CallList {
             calls: calls.collect(),

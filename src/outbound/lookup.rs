@@ -90,11 +90,11 @@ impl Outbound {
         head: &mut request::Parts,
         body: Body,
     ) -> Result<(AgentName, PathAndQuery), Problem> {
-        let route = head.uri.path();
+        let (route, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
         let unknown = || {
             let detail = format!(
                 "the sidecar has no route {} {}: use GET or DELETE {SESSIONS_ROUTE}<agent>/<id> or {calls}<agent>/<id>, \
-                 GET {SESSIONS_ROUTE}<agent>/<id>/replay, GET {calls}<agent>, or POST {calls}<agent>/<id>/settle",
+                 GET {SESSIONS_ROUTE}<agent>/<id>/replay, GET {calls}<agent>?state=unknown, or POST {calls}<agent>/<id>/settle",
                 head.method,
                 excerpt(route),
                 calls = stateful::CALLS_ROUTE
@@ -107,12 +107,13 @@ impl Outbound {
         let agent = AgentName::from_route(agent, self.name.namespace())
             .map_err(|fault| Problem::refusal(Code::BadRequest, fault))?;
         let (target, id) = match (&head.method, session, id.rsplit_once('/')) {
-            (&Method::GET, None, _) if id.is_empty() => {
-                (stateful::list_target(head.uri.query())?, None)
+            (&Method::GET, None, _) if id.is_empty() && !query.is_empty() => {
+                (stateful::list_target(query)?, None)
             }
             (_, _, _) if id.is_empty() => return Err(unknown()),
-            (&Method::GET | &Method::DELETE, None, _) => (stateful::CALL_PATH, Some(id)),
             (&Method::POST, None, Some((id, "settle"))) => (settlement(body).await?, Some(id)),
+            (_, None, Some((_, "settle"))) => return Err(unknown()),
+            (&Method::GET | &Method::DELETE, None, _) => (stateful::CALL_PATH, Some(id)),
             (&Method::GET, Some(_), Some((id, "replay"))) => (stateful::REPLAY_PATH, Some(id)),
             (&Method::GET | &Method::DELETE, Some(_), None) => (stateful::SESSION_PATH, Some(id)),
             _ => return Err(unknown()),

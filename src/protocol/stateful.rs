@@ -14,7 +14,6 @@ pub const CALL_PATH: &str = "/.agent-reach/call";
 
 /// More that can be asked of calls. They are queries on that path, which an older sidecar also
 /// keeps from its agent.
-pub const LIST_ALL: &str = "/.agent-reach/call?list";
 pub const LIST_RUNNING: &str = "/.agent-reach/call?list=running";
 pub const LIST_UNKNOWN: &str = "/.agent-reach/call?list=unknown";
 pub const SETTLE_RAN: &str = "/.agent-reach/call?ran=true";
@@ -54,9 +53,8 @@ pub struct CallList {
 }
 
 /// The target that lists the calls which `query` asks for.
-pub fn list_target(query: Option<&str>) -> Result<&'static str, Problem> {
-    match query.unwrap_or_default() {
-        "" | "state=" => Ok(LIST_ALL),
+pub fn list_target(query: &str) -> Result<&'static str, Problem> {
+    match query {
         "state=running" => Ok(LIST_RUNNING),
         "state=unknown" => Ok(LIST_UNKNOWN),
         other => {

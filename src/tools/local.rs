@@ -53,7 +53,7 @@ impl Local {
         Ok(Catalogue { namespace, agents: vec![entry] })
     }
 
-    /// The keyed calls to `agent` that are in `state`, or that have no known outcome.
+    /// The keyed calls to `agent` that are in `state`.
     pub async fn calls(&self, agent: &str, state: &str) -> Result<CallList, Failure> {
         self.client.json(&format!("{CALLS_ROUTE}{}?state={state}", route_name(agent)?)).await
     }

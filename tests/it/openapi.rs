@@ -158,7 +158,7 @@ async fn every_documented_response_is_given_and_fits_its_schema() {
     let running = caller.post("/agents/worker/slow").header("idempotency-key", "m2");
     spec.check(202, running.header("prefer", "respond-async")).await;
     for (from, method, path) in [
-        (&caller, Method::GET, "/v1/calls/AGENT"),
+        (&caller, Method::GET, "/v1/calls/AGENT?state=running"),
         (&caller, Method::DELETE, "/v1/calls/AGENT/m2"),
         (&worker, Method::POST, "/v1/calls/AGENT/m2/settle"),
     ] {

@@ -148,7 +148,7 @@ async fn check_and_doctor_name_bad_pointers_and_writes_with_no_key() {
     let profile = json!({"capabilities": [
         {"name": "pay", "idempotency": {"key": "Arguments"}}, {"name": "ship"}, {"name": "look", "effect": "read"},
     ]});
-    assert!(check(&profile.to_string()).await.ok().contains("have no key: ship:"));
+    assert!(check(&profile.to_string()).await.stderr.contains("have no key: ship:"));
 
     let (mesh, agent) = tokio::join!(Mesh::start(), Agent::echo());
     let worker = mesh.sidecar("worker").agent(agent.port).profile(profile).start().await;
