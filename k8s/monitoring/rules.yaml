@@ -94,6 +94,14 @@ groups:
         annotations:
           summary: "Redis has lost data of {{ $labels.agent }}"
           runbook: docs/monitoring.md#reachstorelostdata
+      # Kept answers stop at three quarters, so past this it is records that fill Redis.
+      - alert: ReachStoreNearlyFull
+        expr: max(reach_store_memory_ratio) > 0.85
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Redis is {{ $value | humanizePercentage }} full"
+          runbook: docs/monitoring.md#reachstorenearlyfull
       # The issuer's certificates are renewed at half of their life, and cert-manager's at a third.
       - alert: ReachCertificateExpiring
         expr: |

@@ -88,17 +88,25 @@ fn check(profile: &mut Profile, document: &mut Document) {
         }
     }
     let limit = profile.rate_limit;
-    for (key, faulty) in [
-        ("rps", limit.rps.is_some_and(|rps| !(0.0001..=1e9).contains(&rps))),
-        ("burst", limit.burst == Some(0)),
-        ("per_context_per_minute", limit.per_context_per_minute == Some(0)),
-    ] {
-        if faulty {
-            document.error(&["rate_limit", key], "write a number above 0, or leave it out");
-        }
+    let above_0 = "write a number above 0, or leave it out";
+    if limit.per_context_per_minute == Some(0) {
+        document.error(&["rate_limit", "per_context_per_minute"], above_0);
     }
-    if limit.burst.is_some() && limit.rps.is_none() {
-        document.warn(&["rate_limit", "burst"], "has no effect: set rate_limit.rps too");
+    for (section, rps, burst) in [
+        (&["rate_limit"][..], limit.rps, limit.burst),
+        (&["rate_limit", "per_caller"], limit.per_caller.rps, limit.per_caller.burst),
+    ] {
+        let at = |key| [section, &[key]].concat();
+        if rps.is_some_and(|rps| !(0.0001..=1e9).contains(&rps)) {
+            document.error(&at("rps"), above_0);
+        }
+        if burst == Some(0) {
+            document.error(&at("burst"), above_0);
+        }
+        if burst.is_some() && rps.is_none() {
+            document
+                .warn(&at("burst"), format!("has no effect: set {}.rps too", section.join(".")));
+        }
     }
     check_idempotency(&profile.idempotency, &[], document);
     check_concurrency(profile.concurrency, &[], document);

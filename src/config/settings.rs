@@ -150,6 +150,8 @@ impl Default for ListenSettings {
 pub struct PolicySettings {
     /// Who may call this agent. Default: its own namespace.
     pub allow: Option<Vec<NamePattern>>,
+    /// Who may not, whatever `allow` says.
+    pub deny: Vec<NamePattern>,
     /// The gateways that may vouch for a token's claims. They must pass `allow` too.
     pub gateways: Vec<NamePattern>,
     /// Each role, and the callers that hold it.
@@ -165,7 +167,14 @@ pub struct PolicySettings {
 impl Default for PolicySettings {
     fn default() -> Self {
         let rego_timeout = Duration::from_millis(250);
-        Self { allow: None, gateways: Vec::new(), roles: BTreeMap::new(), rego: None, rego_timeout }
+        Self {
+            allow: None,
+            deny: Vec::new(),
+            gateways: Vec::new(),
+            roles: BTreeMap::new(),
+            rego: None,
+            rego_timeout,
+        }
     }
 }
 
@@ -254,7 +263,7 @@ pub struct Limits {
     pub streamed_body: ByteSize,
     /// Nesting in a JSON body that the sidecar reads.
     pub json_depth: usize,
-    /// Values in such a body.
+    /// Values in such a body. An object counts as 8.
     pub json_values: usize,
     #[schemars(with = "String")]
     pub profile: ByteSize,

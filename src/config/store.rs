@@ -29,6 +29,9 @@ pub struct StoreSettings {
     #[serde(with = "humantime_serde")]
     #[schemars(with = "String")]
     pub timeout: Duration,
+    /// What this agent's kept answers may take in Redis. Past it, the oldest go.
+    #[schemars(with = "String")]
+    pub budget: ByteSize,
     /// What the store may hold when it is in memory.
     #[schemars(with = "String")]
     pub memory_limit: ByteSize,
@@ -50,6 +53,7 @@ impl Default for StoreSettings {
             replicas: None,
             on_loss: OnLoss::default(),
             timeout: Duration::from_secs(2),
+            budget: ByteSize::mib(128),
             memory_limit: ByteSize::mib(64),
             edge_interval: Duration::from_secs(5),
         }

@@ -63,7 +63,7 @@ impl Server {
 
     async fn route(&self, request: Request<Body>) -> Result<Response<Bytes>, Problem> {
         let (head, body) = request.into_parts();
-        let payload = timeout(READ_TIME, self.buffers.read(body)).await.map_err(|_| {
+        let payload = timeout(READ_TIME, self.buffers.read(body, "")).await.map_err(|_| {
             Problem::refusal(Code::Timeout, "the body took too long: send it at once")
         })?;
         let too_large = || Problem::refusal(Code::TooLarge, format!("send at most {LARGEST_BODY}"));

@@ -3,11 +3,13 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
+
 use super::{Finding, finding::some_of, within};
 use crate::{
     config::{OnLoss, Settings},
     registry::{MARKS, Record, Registry},
-    store::{Review, Standing, Store},
+    store::{Review, Standing, Store, Usage},
 };
 
 /// The life of the entry that proves that the store takes writes.
@@ -31,6 +33,14 @@ pub async fn check(
         Ok(store) => store,
         Err(error) => return broken(error),
     };
+    // First, since a store that is full still answers this.
+    let usage = within("Redis", store.usage()).await;
+    if let Some(usage) = usage.as_ref().ok().filter(|usage| usage.is_nearly_full()) {
+        return full(*usage);
+    }
+    if let Err(error) = usage {
+        return broken(&error);
+    }
     if let Err(error) = within("Redis", store.set_affinity(&["doctor"], "", TRIAL_LIFE)).await {
         return broken(&error);
     }
@@ -48,6 +58,20 @@ pub async fn check(
         finding.detail += &format!(". Not checked: {}", review.unchecked.join("; "));
     }
     finding
+}
+
+fn full(usage: Usage) -> Finding {
+    let (used, limit, own) =
+        (ByteSize(usage.used), ByteSize(usage.limit.unwrap_or(0)), ByteSize(usage.answers));
+    let detail = format!(
+        "the store holds {used} of {limit}, and refuses keyed calls when it is full; this agent's kept answers take {own}"
+    );
+    let remedy = "raise Redis's maxmemory or store.memory_limit, or shorten idempotency.within at the busiest agents";
+    if used >= limit {
+        Finding::fail("store", detail, remedy)
+    } else {
+        Finding::warn("store", detail, remedy)
+    }
 }
 
 /// Also says which loss could have been missed.

@@ -39,6 +39,6 @@ impl Inbound {
 
     /// It comes after authorization, so that a refused caller cannot use up the others' share.
     pub(super) fn limit(&self, call: &InboundCall) -> Result<(), Problem> {
-        self.rates.admit(call.active.profile.rate_limit, call.context)
+        self.rates.admit(call.active.profile.rate_limit, call.context, || call.scope())
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     config::Limits,
     protocol::headers,
     store::Answer,
-    transport::{Body, BoxError, Buffers, Share},
+    transport::{Body, BoxError, Buffers, FREE, Share, charged},
 };
 
 /// A content type that holds one of these is a stream.
@@ -70,11 +70,11 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// With a `share`, the copy is given up when that cannot grow.
-    pub fn of(fields: &HeaderMap, body: &Body, share: Option<Share>) -> Self {
+    /// The copy is given up when `share` cannot grow.
+    pub fn of(fields: &HeaderMap, body: &Body, share: Share) -> Self {
         let (is_kept, ended) = (Shape::of(fields) != Shape::Stream, body.is_end_stream());
         let (left, trailers) = (length(fields).filter(|_| is_kept), HeaderMap::new());
-        Self { data: Vec::new(), sent: 0, left, share, trailers, is_kept, ended }
+        Self { data: Vec::new(), sent: 0, left, share: Some(share), trailers, is_kept, ended }
     }
 
     /// Reads one frame. Safe to cancel.
@@ -87,7 +87,7 @@ impl Capture {
         let size = self.data.len();
         self.is_kept = self.is_kept
             && size <= Answer::LIMIT
-            && self.share.as_mut().is_none_or(|share| share.cover(size));
+            && (size <= FREE || self.share.as_mut().is_some_and(|share| share.cover(size)));
         self.trailers = frame.and_then(|frame| frame.into_trailers().ok()).unwrap_or_default();
         Ok(())
     }
@@ -98,6 +98,22 @@ impl Capture {
             self.read(body).await?;
         }
         Ok(())
+    }
+
+    /// The same for an answer whose only way out is the store. It waits for room, and the agent with it.
+    pub async fn fill_patiently(&mut self, body: &mut Body) -> Result<(), BoxError> {
+        let mut share = self.share.take();
+        while !self.ended && self.data.len() <= FREE {
+            self.read(body).await?;
+        }
+        let most =
+            self.left.map_or(Answer::LIMIT, |left| self.data.len() + left).min(Answer::LIMIT);
+        if let Some(share) = share.as_mut().filter(|_| self.data.len() > FREE) {
+            share.grow(most).await;
+            self.data.reserve_exact(self.left.unwrap_or(0));
+        }
+        (self.share, self.is_kept) = (share, self.data.len() <= Answer::LIMIT);
+        self.fill(body).await
     }
 
     pub fn has_unsent(&self) -> bool {
@@ -125,11 +141,7 @@ impl Capture {
 
     /// Its room stays taken for as long as the bytes live.
     fn take_data(&mut self) -> Bytes {
-        let data = std::mem::take(&mut self.data);
-        match self.share.take() {
-            Some(share) => share.bind(data),
-            None => data.into(),
-        }
+        charged(std::mem::take(&mut self.data), self.share.take())
     }
 }
 
@@ -159,7 +171,7 @@ mod tests {
             let frames: Vec<_> = chunks.iter().enumerate().map(data).collect();
             let whole = frames.concat();
             let mut body = Body::wrap(StreamBody::new(stream::iter(frames.into_iter().map(|data| Ok::<_, BoxError>(Frame::data(data))))));
-            let (mut capture, mut got) = (Capture::of(&HeaderMap::new(), &body, None), Vec::new());
+            let (mut capture, mut got) = (Capture::of(&HeaderMap::new(), &body, budget(&Limits::default()).share("a")), Vec::new());
             for sends in chunks.iter().map(|chunk| chunk.1).chain([false]) {
                 futures_util::FutureExt::now_or_never(capture.read(&mut body)).unwrap().unwrap();
                 got.extend_from_slice(&if sends { capture.take_unsent() } else { Bytes::new() });

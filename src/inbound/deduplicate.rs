@@ -234,7 +234,7 @@ impl Inbound {
             }
             state => {
                 let form = Form::of(call.adapter, &call.operation, &call.headers);
-                self.hand_out(form.fit(state.into_answer()?).await?)?
+                self.hand_out(&call.caller, form.fit(state.into_answer()?).await?)?
             }
         }))
     }

@@ -12,7 +12,7 @@ use crate::{
         AgentName, Code, Delivered, MessageId, Problem, SessionId, excerpt, headers, stateful,
     },
     store::{Answer, CallState},
-    transport::{Body, Payload, json_response},
+    transport::{Body, FREE, Payload, charged, json_response},
 };
 
 impl Inbound {
@@ -28,9 +28,7 @@ impl Inbound {
             {
                 Some(self.manage_calls(&call).await?)
             }
-            (&Method::GET, stateful::CALL_PATH, _) => {
-                Some(self.result(scope, &call.message).await?)
-            }
+            (&Method::GET, stateful::CALL_PATH, _) => Some(self.result(&call).await?),
             (&Method::GET, stateful::SESSION_PATH, Some(id)) => {
                 store.snapshot(scope, id).await?.map(|snapshot| json_response(&snapshot))
             }
@@ -59,7 +57,8 @@ impl Inbound {
         Ok(found.map(|body| body.holding(call.open)))
     }
 
-    async fn result(&self, scope: &str, message: &MessageId) -> Result<Response<Body>, Problem> {
+    async fn result(&self, call: &InboundCall) -> Result<Response<Body>, Problem> {
+        let (scope, message) = (&call.scope(), &call.message);
         let mut answer = match self.store.call_state(scope, message).await? {
             Some(CallState::Running) => return Ok(pending(&self.name, message)),
             Some(state) => state.into_answer()?,
@@ -78,21 +77,25 @@ impl Inbound {
             answer.headers.remove(header::CONTENT_LENGTH);
         }
         answer.headers.insert(headers::CALL_STATE, HeaderValue::from_static("done"));
-        Ok(replayed(self.hand_out(answer)?))
+        Ok(replayed(self.hand_out(&call.caller, answer)?))
     }
 
     /// The response for an answer from the store, if there is room to hold it until it is read.
-    pub(super) fn hand_out(&self, answer: Answer) -> Result<Response<Body>, Problem> {
-        let mut share = self.answers.share();
-        if !share.cover(answer.body.len()) {
+    pub(super) fn hand_out(
+        &self,
+        caller: &AgentName,
+        answer: Answer,
+    ) -> Result<Response<Body>, Problem> {
+        let mut share = self.answers.share(caller.as_str());
+        if answer.body.len() > FREE && !share.cover(answer.body.len()) {
             let detail = format!(
-                "an instance of {} has the answer, but holds too many that are not yet read: ask again with the same id, or raise its limits.buffered_total",
+                "an instance of {} has the answer, but holds too many that are not yet read: ask again unchanged, or raise its limits.buffered_total",
                 self.name
             );
             let busy = Problem::new(Code::Unavailable, detail).with_delivered(Delivered::Yes);
             return Err(busy.with_retry_after(Duration::from_secs(1)));
         }
-        Ok(response(Answer { body: share.bind(answer.body.into()), ..answer }))
+        Ok(response(Answer { body: charged(answer.body.into(), Some(share)), ..answer }))
     }
 }
 

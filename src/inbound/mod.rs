@@ -113,7 +113,7 @@ impl Inbound {
             json: JsonReader::new(&settings.limits),
             inspector: Inspector::new(&settings.results),
             seal: Seal::generate()?,
-            buffers: Buffers::new(&settings.limits),
+            buffers: Buffers::for_peers(&settings.limits),
             answers: capture::budget(&settings.limits),
             owned: tasks::Owned::default(),
             closed: false.into(),

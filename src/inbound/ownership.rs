@@ -15,7 +15,7 @@ use crate::{
     protocol::{Code, Problem, stateful::Owner},
     store::Store,
     telemetry::Metrics,
-    transport::{Body, BoxError, Share, json_response, offload},
+    transport::{Body, BoxError, FREE, Share, json_response, offload},
 };
 
 impl Inbound {
@@ -91,7 +91,7 @@ impl Inbound {
         }
         let watch = Watch {
             messages: Messages::new(response.headers()),
-            share: self.buffers.share(),
+            share: self.buffers.share(call.caller.as_str()),
             largest: self.settings.limits.buffered_body.as_u64(),
             adapter: call.adapter,
             store: self.store.clone(),
@@ -160,7 +160,7 @@ impl Watch {
     async fn read(mut self, data: Option<&Bytes>, has_ended: bool) -> Option<Self> {
         let data = data.map_or(&[][..], |data| data);
         let size = self.messages.bytes_read() + data.len();
-        if size as u64 > self.largest || !self.share.cover(size) {
+        if size as u64 > self.largest || (size > FREE && !self.share.cover(size)) {
             return None;
         }
         let (adapter, mut messages) = (self.adapter, self.messages.push(data));

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     adapters::{self, Conclusion, Form},
-    protocol::{Code, Delivered, Problem, RetryOn, headers, timeout},
+    protocol::{AgentName, Code, Delivered, Problem, RetryOn, headers, timeout},
     store::{Answer, Entry, Message, Outcome, Reservation, Transcript, TurnState},
     transport::{Body, BoxError},
 };
@@ -64,6 +64,7 @@ impl Reply {
 pub struct Run {
     inbound: Arc<Inbound>,
     reservation: Reservation,
+    caller: AgentName,
     reply: Reply,
     /// The call goes on when its caller leaves, so that a resend finds the answer.
     runs_on: bool,
@@ -94,6 +95,7 @@ impl Run {
         let sensitive = call.capability().is_some_and(|capability| capability.sensitive);
         let mut run = Self {
             inbound: inbound.clone(),
+            caller: call.caller.clone(),
             runs_on: entry.key.is_some() && call.payload.bytes().is_some(),
             is_tool_call: call.operation.tool.is_some(),
             form: entry
@@ -195,8 +197,7 @@ impl Run {
     async fn answer(mut self, response: Response<Body>) {
         let (mut head, mut body) = response.into_parts();
         head.headers.extend(self.turn_headers.clone());
-        // An async call's answer waits for no caller, and the store is its only way out.
-        let share = (!self.reply.is_sent()).then(|| self.inbound.answers.share());
+        let share = self.inbound.answers.share(self.caller.as_str());
         let (shape, mut capture) =
             (Shape::of(&head.headers), Capture::of(&head.headers, &body, share));
         let read = match shape {
@@ -222,10 +223,8 @@ impl Run {
     /// Reads the answer of an async call. Too large a one is read to its end too, since the agent
     /// may be working as it writes.
     async fn read_out(&self, capture: &mut Capture, body: &mut Body) -> Result<(), BoxError> {
-        // Nobody waits for a stream's first part, so it is kept if it ends.
-        capture.is_kept = true;
         let read = async {
-            capture.fill(body).await?;
+            capture.fill_patiently(body).await?;
             while !capture.ended {
                 capture.take_unsent();
                 capture.read(body).await?;

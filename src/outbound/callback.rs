@@ -3,15 +3,16 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use http::{HeaderValue, Method, Request, header};
 use tokio::{task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::{Affinity, Destination, Outbound, OutboundCall};
 use crate::{
-    protocol::{Code, Problem, headers, stateful},
+    protocol::{AgentName, Code, Problem, headers, stateful},
     store::{Answer, CallState, Callback, Due},
-    transport::Body,
+    transport::{Body, Budget},
 };
 
 /// How long the calling agent has to take a result.
@@ -27,8 +28,14 @@ const RETRY_WAITS: (Duration, Duration) = (Duration::from_secs(1), Duration::fro
 /// how a replica learns of what a dead one left.
 const LOOKS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
 
-/// Each holds a result of up to 1 MiB.
+/// Each holds a result of up to 1 MiB. The callers share them.
 const AT_ONCE: usize = 32;
+
+/// How much of the queue one look reads.
+const PAGE: usize = 64;
+
+/// After this long with no callback posted, callers that have their share make way for the others.
+const MAKE_WAY_AFTER: Duration = Duration::from_millis(100);
 
 impl Outbound {
     /// Lets the called agent post this call's result, if the call asks for that.
@@ -47,15 +54,20 @@ impl Outbound {
     /// Posts callbacks as they fall due. After `stop` it posts those that are due once more.
     pub async fn post_callbacks(self: Arc<Self>, stop: CancellationToken) {
         let shared = self.store.id().is_some();
-        let (mut posting, mut waiting) = (JoinSet::new(), false);
+        let (mut posting, mut waiting, slots) = (JoinSet::new(), false, Budget::new(AT_ONCE));
         loop {
-            let last = stop.is_cancelled();
-            if let Ok((any, due)) = self.store.due_callbacks(AT_ONCE - posting.len()).await {
+            let (last, mut in_the_way) = (stop.is_cancelled(), Vec::new());
+            if let Ok((any, due)) = self.store.due_callbacks(PAGE).await {
                 waiting = any;
-                for name in due {
+                let hides_others = due.len() == PAGE;
+                let callers = self.store.callback_callers(&due).await.unwrap_or_default();
+                for (name, caller) in due.into_iter().zip(callers) {
+                    let mut slot = slots.share(caller.as_ref().map_or("", AgentName::as_str));
+                    if !slot.cover(1) {
+                        in_the_way.extend(hides_others.then_some(name));
                     // Taken here, so that the next look no longer finds it due.
-                    if let Ok(Some(due)) = self.store.take_callback(name, LEASE).await {
-                        posting.spawn(self.clone().settle(due));
+                    } else if let Ok(Some(due)) = self.store.take_callback(name, LEASE).await {
+                        posting.spawn(self.clone().settle(due).map(|()| drop(slot)));
                     }
                 }
             }
@@ -65,6 +77,9 @@ impl Outbound {
             tokio::select! {
                 () = self.store.callback_released() => waiting = true,
                 Some(_) = posting.join_next() => {}
+                () = sleep(MAKE_WAY_AFTER), if !in_the_way.is_empty() => {
+                    self.store.postpone_callbacks(&in_the_way).await;
+                }
                 () = sleep(if waiting { LOOKS.0 } else { LOOKS.1 }), if waiting || shared => {}
                 () = stop.cancelled() => {}
             }

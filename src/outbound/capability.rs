@@ -154,7 +154,9 @@ impl Outbound {
         let mut payload = match request.body_mut().take_whole() {
             Some(bytes) => bytes.into(),
             None => {
-                self.envelopes.read(std::mem::replace(request.body_mut(), Body::empty())).await?
+                self.envelopes
+                    .read(std::mem::replace(request.body_mut(), Body::empty()), "capability")
+                    .await?
             }
         };
         *request.body_mut() = payload.body();

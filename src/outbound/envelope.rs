@@ -74,7 +74,15 @@ impl Outbound {
         reply: &mut Reply,
     ) -> Result<Request<Body>, Problem> {
         let (mut head, body) = request.into_parts();
-        let payload = self.envelopes.read(body).await?;
+        let read =
+            tokio::time::timeout(timeout::DEFAULT, self.envelopes.read(body, "request")).await;
+        let payload = read.map_err(|_| {
+            let detail = format!(
+                "the envelope did not arrive within {:?}: send it at once",
+                timeout::DEFAULT
+            );
+            Problem::refusal(Code::Timeout, detail)
+        })??;
         let bytes = payload.bytes().ok_or_else(|| {
             let detail =
                 "an envelope must fit limits.buffered_body: send less, or call the agent's route";
@@ -177,9 +185,11 @@ impl Outbound {
             Problem::new(code, detail).with_delivered(Delivered::Yes)
         };
         let limit = reply.session.as_ref().and_then(|session| session.timeout());
-        let read =
-            tokio::time::timeout(limit.unwrap_or(timeout::LONGEST), self.envelopes.read(body))
-                .await;
+        let read = tokio::time::timeout(
+            limit.unwrap_or(timeout::LONGEST),
+            self.envelopes.read(body, "answer"),
+        )
+        .await;
         let read = read.map_err(|_| lost(Code::Timeout, "did not end in time"))?;
         let read = read.map_err(|_| lost(Code::AgentFailed, "broke off"))?;
         let bytes =

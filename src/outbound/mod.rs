@@ -182,7 +182,7 @@ impl Outbound {
         match adapters::framing(&call.method, &call.headers) {
             Some(Framing::Tunnel) => Ok(Payload::Tunnel(Tunnel::default())),
             Some(Framing::Stream) => Ok(Payload::Stream(body)),
-            None => self.buffers.read(body).await,
+            None => self.buffers.read(body, call.to.agent.as_str()).await,
         }
     }
 

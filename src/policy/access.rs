@@ -1,4 +1,4 @@
-//! Who may call: `policy.allow`, then the required claims, then Rego. Each can only refuse.
+//! Who may call: `policy.deny` and `policy.allow`, then the required claims, then Rego. Each can only refuse.
 
 use http::Method;
 use serde_json::{Map, Value, json};
@@ -12,6 +12,7 @@ use crate::{
 pub struct Access {
     own: AgentName,
     allow: Vec<NamePattern>,
+    deny: Vec<NamePattern>,
     gateways: Vec<NamePattern>,
     roles: Vec<(String, Vec<NamePattern>)>,
     rego: Option<Rego>,
@@ -72,6 +73,7 @@ impl Access {
         Ok(Self {
             own: own.clone(),
             allow: settings.allow.clone().unwrap_or_else(|| vec![NamePattern::neighbours_of(own)]),
+            deny: settings.deny.clone(),
             gateways: settings.gateways.clone(),
             roles: settings.roles.clone().into_iter().collect(),
             rego: rego.transpose()?,
@@ -80,10 +82,15 @@ impl Access {
 
     /// Whether this peer may call at all. One that may not learns nothing of the agent's paths.
     pub fn admit(&self, peer: &AgentName) -> Result<(), Problem> {
+        let own = &self.own;
+        if self.deny.iter().any(|pattern| pattern.matches(peer)) {
+            return Err(forbid(format!(
+                "{peer} may not call {own}: it is in policy.deny of {own}"
+            )));
+        }
         if self.allow.iter().any(|pattern| pattern.matches(peer)) {
             return Ok(());
         }
-        let own = &self.own;
         Err(forbid(format!("{peer} may not call {own}: add \"{peer}\" to policy.allow of {own}")))
     }
 

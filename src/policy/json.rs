@@ -17,6 +17,9 @@ use crate::{
 /// serde_json stops one level short of the 128 that we allow, so a fresh parser takes over here.
 const RELAY_DEPTH: usize = 100;
 
+/// A parsed object takes about 700 bytes however small it is, which is as much as this many values.
+const OBJECT_WEIGHT: usize = 8;
+
 #[derive(Clone)]
 pub struct JsonReader {
     depth: usize,
@@ -80,6 +83,16 @@ impl Seed<'_> {
         Ok(Self { depth: self.depth + 1, ..self })
     }
 
+    fn count<E: Error>(self, values: usize) -> Result<(), E> {
+        self.values.set(self.values.get() + values);
+        self.within(
+            self.values.get(),
+            self.reader.values,
+            "values, an object counting as 8",
+            "json_values",
+        )
+    }
+
     fn within<E: Error>(self, count: usize, most: usize, what: &str, key: &str) -> Result<(), E> {
         if count <= most {
             return Ok(());
@@ -93,8 +106,7 @@ impl<'de> DeserializeSeed<'de> for Seed<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Value, D::Error> {
-        self.values.set(self.values.get() + 1);
-        self.within(self.values.get(), self.reader.values, "values", "json_values")?;
+        self.count(1)?;
         if self.depth == RELAY_DEPTH {
             let rest = <&RawValue>::deserialize(from)?.get();
             return serde_json::Deserializer::from_str(rest)
@@ -133,6 +145,7 @@ impl<'de> Visitor<'de> for Seed<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
+        self.count(OBJECT_WEIGHT - 1)?;
         let (inside, mut fields) = (self.inside()?, Map::new());
         while let Some(key) = map.next_key::<String>()? {
             if fields.contains_key(&key) {
@@ -163,6 +176,8 @@ mod tests {
         for text in [nested(129), nested(100_000), flat(201)] {
             assert_eq!(parse(&text), Err(Code::TooLarge));
         }
+        let objects = |count| format!("[{}]", vec!["{}"; count].join(","));
+        assert!(parse(&objects(24)).is_ok() && parse(&objects(25)) == Err(Code::TooLarge));
         assert_eq!(parse(r#"{"x": {"a": 1, "\u0061": 2}}"#), Err(Code::SchemaViolation));
     }
 

@@ -70,6 +70,18 @@ pub struct RateLimit {
     pub burst: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub per_context_per_minute: Option<u32>,
+    /// For each calling agent, and each subject behind a gateway.
+    #[serde(skip_serializing_if = "is_default")]
+    pub per_caller: CallerRate,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct CallerRate {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rps: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub burst: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

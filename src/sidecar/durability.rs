@@ -1,5 +1,5 @@
 //! Watches Redis for what could let a keyed call run twice: settings under which it may forget an
-//! idempotency record, and data that it has in fact lost.
+//! idempotency record, and data that it has in fact lost. It also reports how full Redis is.
 
 use std::{sync::Arc, time::Duration};
 
@@ -37,7 +37,7 @@ impl Sidecar {
         tokio::spawn(review(store.clone(), metrics.clone()));
         tokio::spawn(report_losses(store.clone(), metrics.clone(), self.settings.store.on_loss));
         // The connection that it opens also serves calls.
-        data.spawn(look(store.clone()));
+        data.spawn(look(store.clone(), metrics.clone()));
         let (registry, agent) = (registry.clone(), self.outbound.name.clone());
         tokio::spawn(Witness { store: store.clone(), id, registry, agent }.run());
     }
@@ -61,10 +61,16 @@ async fn review(store: Store, metrics: Arc<Metrics>) {
     }
 }
 
-async fn look(store: Store) {
+async fn look(store: Store, metrics: Arc<Metrics>) {
     loop {
         // The store logs its own absence.
         let _ = store.look_for_loss().await;
+        if let Ok(usage) = store.usage().await {
+            let help = "The share of Redis's maxmemory that is in use, by all agents.";
+            metrics.gauge("reach_store_memory_ratio", help, &[]).set(usage.ratio().unwrap_or(0.));
+            let help = "What this agent's kept answers take in Redis.";
+            metrics.gauge("reach_store_answer_bytes", help, &[]).set(usage.answers as f64);
+        }
         sleep(LOOK_EVERY).await;
     }
 }

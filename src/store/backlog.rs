@@ -12,7 +12,7 @@ pub(super) const RETRY_FOR: Duration = Duration::from_secs(15 * 60);
 const RETRY_WAITS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
 
 /// The bytes that writes waiting for a retry may hold, and the least that one counts for.
-const BACKLOG_BYTES: usize = 32 << 20;
+const BACKLOG_BYTES: usize = 64 << 20;
 const LEAST_BYTES: usize = 4 << 10;
 
 /// The writes that are waiting for the store to come back.
@@ -47,8 +47,12 @@ impl Store {
         }
     }
 
-    pub(super) fn write_later(&self, batch: Arc<Batch>) {
+    /// An answer may use half the room. That its call ran, and with which status, may use it all.
+    pub(super) fn write_later(&self, mut batch: Arc<Batch>) {
         let Backlog { tasks, room } = &self.0.backlog;
+        if room.available_permits() < BACKLOG_BYTES / 2 + batch.size() {
+            batch = Arc::new(batch.without_cache());
+        }
         let weight = u32::try_from(batch.size().max(LEAST_BYTES)).unwrap_or(u32::MAX);
         let Ok(room) = room.clone().try_acquire_many_owned(weight) else {
             tracing::warn!("too many outcomes are waiting for the store; one stays unknown");

@@ -52,6 +52,14 @@ pub enum Op {
         life: Duration,
         firm: bool,
     },
+    /// Sets a value of the agent's cache, whose oldest values go once they pass `budget` bytes or
+    /// the store runs short. `ledger` is the key that lists them.
+    Keep {
+        value: Bytes,
+        life: Duration,
+        ledger: String,
+        budget: u64,
+    },
     Delete,
     Expire {
         life: Duration,
@@ -67,6 +75,8 @@ pub enum Op {
         life: Duration,
     },
     List,
+    /// Gives the bytes that the store holds and its limit, or nothing. The key is not read.
+    Memory,
     /// Puts a member in a sorted set, which keeps its `keep` highest scores.
     Rank {
         member: Bytes,
@@ -106,6 +116,8 @@ pub enum Test {
     Fewer(usize),
     /// A decimal number is this or more. No value counts as zero.
     AtLeast(u64),
+    /// The store has room beyond what it holds back for idempotency records. The key is not read.
+    Roomy,
 }
 
 impl Op {
@@ -153,10 +165,23 @@ impl Batch {
         (guards, inner)
     }
 
+    /// The same batch, without the answers and turns, whose loss lets no call run twice.
+    pub fn without_cache(&self) -> Self {
+        let spare = |(key, op): &(String, Op)| match op {
+            Op::Keep { .. } | Op::Push { .. } => {
+                (key.clone(), Op::Guard { test: Test::Absent, skip: 0 })
+            }
+            _ => (key.clone(), op.clone()),
+        };
+        Self { steps: self.steps.iter().map(spare).collect(), durable: self.durable }
+    }
+
     /// Roughly how many bytes the batch holds.
     pub fn size(&self) -> usize {
         let value = |op: &Op| match op {
-            Op::Set { value, .. } | Op::Push { item: value, .. } => value.len(),
+            Op::Set { value, .. } | Op::Keep { value, .. } | Op::Push { item: value, .. } => {
+                value.len()
+            }
             _ => 0,
         };
         self.steps.iter().map(|(key, op)| key.len() + value(op)).sum()

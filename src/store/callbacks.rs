@@ -95,6 +95,25 @@ impl Store {
         Ok((replies.passed(waiting[0]), names.collect()))
     }
 
+    /// Whom each of these callbacks is for, if it is still there.
+    pub async fn callback_callers(
+        &self,
+        calls: &[String],
+    ) -> Result<Vec<Option<AgentName>>, StoreError> {
+        let mut batch = Batch::default();
+        let slots: Vec<_> =
+            calls.iter().map(|call| batch.add(self.key("callback", call), Op::Get)).collect();
+        let replies = self.run_if_any(batch).await?;
+        Ok(slots.into_iter().map(|slot| Some(replies.record::<Callback>(slot)?.caller)).collect())
+    }
+
+    /// Moves due callbacks behind the others that are due, without counting an attempt.
+    pub async fn postpone_callbacks(&self, calls: &[String]) {
+        let mut batch = Batch::default();
+        calls.iter().for_each(|call| self.schedule(&mut batch, call, Duration::ZERO));
+        self.write(batch).await;
+    }
+
     /// Keeps other replicas off a due callback for `lease`. `None` if it is taken, or gone.
     pub async fn take_callback(
         &self,

@@ -73,7 +73,12 @@ impl Memory {
                     "the memory store is full of idempotency records: raise store.memory_limit, or use Redis",
                 ));
             }
-            let reply = keys.step(key, op);
+            let reply = match op {
+                Op::Memory => {
+                    Reply::List([keys.firm_size, self.limit].map(|n| n.to_string().into()).into())
+                }
+                op => keys.step(key, op),
+            };
             let skipped = match (op, &reply) {
                 (Op::Guard { skip, .. }, Reply::Nothing) => *skip,
                 _ => 0,
@@ -104,7 +109,7 @@ impl Keys {
     fn step(&mut self, key: &str, op: &Op) -> Reply {
         match op {
             Op::Guard { test, .. } if self.holds(key, test) => return Reply::Done,
-            Op::Guard { .. } => return Reply::Nothing,
+            Op::Guard { .. } | Op::Memory => return Reply::Nothing,
             Op::Get => return self.value(key).cloned().map_or(Reply::Nothing, Reply::Value),
             Op::List => {
                 return Reply::List(match self.data(key) {
@@ -132,6 +137,10 @@ impl Keys {
                 self.take(key);
                 // A copy, because `value` may be a slice that keeps a far larger buffer alive.
                 self.put(key, Data::Value(Bytes::copy_from_slice(value)), after(*life), *firm);
+            }
+            // All agents here share `store.memory_limit`.
+            Op::Keep { value, life, .. } => {
+                return self.step(key, &Op::cache(value.clone(), *life));
             }
             Op::Delete => drop(self.take(key)),
             Op::Expire { life } => {
@@ -179,6 +188,7 @@ impl Keys {
             Test::Equals(value) => self.value(key) == Some(value),
             Test::Differs(value) => self.value(key) != Some(value),
             Test::Fewer(count) => self.ranks(key).map_or(0, VecDeque::len) < *count,
+            Test::Roomy => true,
             Test::AtLeast(count) => self.number(key) >= *count,
         }
     }

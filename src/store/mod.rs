@@ -24,6 +24,7 @@ mod sessions;
 mod tests;
 mod transcript;
 mod unsettled;
+mod usage;
 
 use std::sync::Arc;
 
@@ -45,6 +46,7 @@ pub use self::{
     sessions::{Turn, TurnState},
     transcript::{INDEXED_SESSIONS, Message, TranscribedTurn, Transcript},
     unsettled::{Selection, Unsettled},
+    usage::Usage,
 };
 use self::{
     backlog::Backlog,
@@ -66,6 +68,8 @@ pub struct Store(Arc<Inner>);
 struct Inner {
     backend: Arc<dyn Backend>,
     prefix: String,
+    /// For kept answers, in bytes.
+    budget: u64,
     backlog: Backlog,
     continuity: Option<Continuity>,
     /// This instance has made a callback due.
@@ -83,7 +87,7 @@ impl Store {
             return Ok(Self::over(Arc::new(Memory::new(settings.memory_limit, None)), agent, None));
         }
         let redis = Redis::new(settings, login, &key_prefix(agent))?;
-        Ok(Self::over(Arc::new(redis), agent, Some(Continuity::new(settings))))
+        Ok(Self::over(Arc::new(redis), agent, Some(settings)))
     }
 
     /// A store in memory for several sidecars of one process; see [`Self::for_agent`].
@@ -106,9 +110,18 @@ impl Store {
         self.0.backend.review().await
     }
 
-    fn over(backend: Arc<dyn Backend>, agent: &AgentName, continuity: Option<Continuity>) -> Self {
+    fn over(backend: Arc<dyn Backend>, agent: &AgentName, redis: Option<&StoreSettings>) -> Self {
+        let continuity = redis.map(Continuity::new);
+        let budget = redis.map_or(u64::MAX, |settings| settings.budget.as_u64());
         let (backlog, released) = Default::default();
-        Self(Arc::new(Inner { backend, prefix: key_prefix(agent), backlog, continuity, released }))
+        Self(Arc::new(Inner {
+            backend,
+            prefix: key_prefix(agent),
+            budget,
+            backlog,
+            continuity,
+            released,
+        }))
     }
 
     fn key(&self, kind: &str, digest: &str) -> String {

@@ -167,7 +167,7 @@ impl CallState {
                 let status =
                     status.map_or(String::new(), |status| format!(", with status {status}"));
                 let detail = format!(
-                    "this call has already run{status}, so do not repeat it: its answer was not kept, has expired, or belongs to other credentials"
+                    "this call has already run{status}, so do not repeat it: its answer was not kept, has expired, made room for newer ones (store.budget, store.memory_limit), or belongs to other credentials"
                 );
                 Problem::new(Code::AlreadyExecuted, detail).with_delivered(Delivered::Yes)
             }

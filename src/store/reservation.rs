@@ -295,10 +295,9 @@ impl HeldRecord {
         let name = &self.key.name;
         let publish = |batch: &mut Batch, answer: Option<&Answer>| {
             if let Some(answer) = answer.filter(|_| !self.key.keep_answer.is_zero()) {
-                batch.add(
-                    store.key("answer", name),
-                    Op::cache(answer.encode(), self.key.keep_answer),
-                );
+                let (value, life) = (answer.encode(), self.key.keep_answer);
+                let (ledger, budget) = (store.key("answer", "ledger"), store.0.budget);
+                batch.add(store.key("answer", name), Op::Keep { value, life, ledger, budget });
             }
             if self.has_callback {
                 store.release_callback(batch, name);

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{
     Answer, Store, StoreError, Turn,
-    batch::{Batch, Op},
+    batch::{Batch, Op, Test},
     decode, digest, encode, now_ms,
 };
 use crate::protocol::{SessionId, headers::is_secret};
@@ -136,10 +136,13 @@ impl Store {
     ) {
         let session = digest(&[scope, id.as_str()]);
         let item = encode(&TranscribedTurn { turn, replay });
-        batch.add(self.key("replay", &session), Op::Push { item, keep: KEPT_TURNS, life: LIFE });
         let member = encode(&Indexed { scope, session_id: id.as_str() });
         let rank = Op::Rank { member, score: now_ms(), keep: INDEXED_SESSIONS, life: LIFE };
-        batch.add(self.key("replay", "index"), rank);
+        let key = self.key("replay", &session);
+        batch.when([(key.clone(), Test::Roomy)], |batch| {
+            batch.add(key, Op::Push { item, keep: KEPT_TURNS, life: LIFE });
+            batch.add(self.key("replay", "index"), rank);
+        });
     }
 }
 

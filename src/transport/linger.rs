@@ -14,6 +14,7 @@ use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf},
     net::TcpStream,
     runtime::Handle,
+    sync::{Semaphore, SemaphorePermit},
     time::timeout,
 };
 
@@ -25,6 +26,13 @@ const LONGEST: Duration = Duration::from_secs(30);
 
 /// A body up to this size comes with its head, or right behind it.
 const PROMPT: u64 = 16 << 10;
+
+/// hyper's buffer doubles whenever a read fills it, and stays that large for as long as the answer
+/// streams. So only this many connections may read in large pieces, and the rest in small ones.
+static LARGE_READS: Semaphore = Semaphore::const_new(64);
+
+/// One byte short of filling hyper's second size of buffer.
+const SMALL_READ: usize = (16 << 10) - 1;
 
 /// Whether this HTTP/1 request may be answered before its body has been read.
 pub fn is_upload(request: &Request<impl Body>) -> bool {
@@ -40,11 +48,11 @@ pub fn close_if_refused<B>(response: &mut Response<B>) {
 }
 
 /// When dropped, it discards what the client still sends, until the client closes too.
-pub struct Lingering(Option<TcpStream>);
+pub struct Lingering(Option<TcpStream>, Option<SemaphorePermit<'static>>);
 
 impl Lingering {
     pub fn new(stream: TcpStream) -> Self {
-        Self(Some(stream))
+        Self(Some(stream), None)
     }
 
     fn stream(&mut self) -> io::Result<Pin<&mut TcpStream>> {
@@ -80,7 +88,17 @@ impl AsyncRead for Lingering {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.stream()?.poll_read(context, buffer)
+        if self.1.is_some() || buffer.remaining() <= SMALL_READ {
+            return self.stream()?.poll_read(context, buffer);
+        }
+        let mut piece = ReadBuf::new(buffer.initialize_unfilled_to(SMALL_READ));
+        std::task::ready!(self.stream()?.poll_read(context, &mut piece))?;
+        let read = piece.filled().len();
+        buffer.advance(read);
+        if read == SMALL_READ {
+            self.1 = LARGE_READS.try_acquire().ok();
+        }
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -5,6 +5,7 @@ mod agent;
 mod batch;
 mod body;
 mod early_answer;
+mod budget;
 mod error;
 mod event_stream;
 mod grpc_health;
@@ -21,12 +22,13 @@ mod tunnel;
 
 pub use agent::{AgentClient, FreshConnection};
 pub use body::{Body, BoxError};
+pub use budget::{Budget, Share};
 pub use error::SendError;
 pub use event_stream::is_listening;
 pub use linger::Lingering;
 pub use offload::{SMALL, offload};
 pub use open_calls::{OpenCall, OpenCalls};
-pub use payload::{Buffers, Payload, Share};
+pub use payload::{Buffers, FREE, Payload, charged};
 pub use serve::{Listener, Patience, json_response, serve_http};
 pub use tunnel::Tunnel;
 

@@ -1,22 +1,16 @@
 //! Request bodies: buffered where they can be, so that they can be hashed and sent again, within
 //! a memory budget that makes callers wait rather than fail.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::HeaderMap;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, BodyStream, Limited, StreamBody};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout_at};
 
-use super::{Body, Tunnel};
+use super::{Body, Budget, Share, Tunnel};
 use crate::{
     config::Limits,
     protocol::{Code, Problem},
@@ -24,7 +18,14 @@ use crate::{
 
 /// Bodies up to this size skip the budget, so that small calls never queue behind large ones.
 /// `limits.open_calls` bounds them.
-const FREE: usize = 16 << 10;
+pub const FREE: usize = 16 << 10;
+
+/// A body of a stated length is given its room at once, so that it cannot be stranded half read.
+/// If it has not arrived after this long, it keeps only the room for what has.
+const RESERVED_FOR: Duration = Duration::from_millis(500);
+
+/// How many requests from peers may wait for room. Each holds up to a window of a link meanwhile.
+const MOST_WAITING: usize = 256;
 
 pub enum Payload {
     Buffered {
@@ -83,46 +84,58 @@ impl From<Bytes> for Payload {
 /// The buffer budget of one direction. Each direction has half of `limits.buffered_total`: were
 /// it shared, an agent's own call could wait for ever on bodies queued up for that busy agent.
 pub struct Buffers {
-    budget: Arc<Semaphore>,
-    waiting: AtomicUsize,
+    budget: Arc<Budget>,
+    /// Set if only so many may wait.
+    waiting: Option<Arc<Budget>>,
     largest: usize,
     largest_stream: u64,
 }
 
 impl Buffers {
     pub fn new(limits: &Limits) -> Self {
-        // The semaphore counts a request in 32 bits.
         let clamp = |size: u64| size.min(u32::MAX.into()) as usize;
         let largest = clamp(limits.buffered_body.as_u64());
         Self {
-            budget: Arc::new(Semaphore::new(
-                clamp(limits.buffered_total.as_u64() / 2).max(largest),
-            )),
-            waiting: AtomicUsize::new(0),
+            budget: Budget::new(clamp(limits.buffered_total.as_u64() / 2).max(largest)),
+            waiting: None,
             largest,
             largest_stream: limits.streamed_body.as_u64().max(largest as u64),
         }
     }
 
-    /// Buffers `body` if it fits `limits.buffered_body`, and leaves it a stream if not.
-    pub async fn read(&self, mut body: Body) -> Result<Payload, Problem> {
+    /// For requests that come over links, where a sender does not wait for its turn.
+    pub fn for_peers(limits: &Limits) -> Self {
+        Self { waiting: Some(Budget::new(MOST_WAITING)), ..Self::new(limits) }
+    }
+
+    /// Buffers `body` if it fits `limits.buffered_body`, and leaves it a stream if not. `party` is
+    /// whom it is charged to: those who wait for one party do not hold up another's.
+    pub async fn read(&self, mut body: Body, party: &str) -> Result<Payload, Problem> {
         let declared = body.size_hint().exact();
         if declared.is_some_and(|length| length > self.largest as u64) {
             return self.stream(body);
         }
-        // A reader reserves once, for the most it may need. Never waiting for more while holding
-        // some is what rules out deadlock.
-        let most = declared.map_or(self.largest, |length| length as usize);
-        let mut permit =
-            if declared.is_some() && most > FREE { self.reserve(most).await } else { None };
+        let (declared, mut share, mut reserved_until) =
+            (declared.unwrap_or(0) as usize, None, None);
+        if declared > FREE {
+            Box::pin(self.make_room(&mut share, party, declared)).await?;
+            reserved_until = Some(Instant::now() + RESERVED_FOR);
+        }
         let (mut buffer, mut trailers) = (Vec::new(), None);
-        while let Some(frame) = body.frame().await {
-            let frame = frame.map_err(|error| {
-                Problem::refusal(
-                    Code::BadRequest,
-                    format!("the request's body could not be read: {error}"),
-                )
-            })?;
+        loop {
+            let frame = match reserved_until {
+                Some(until) => Box::pin(timeout_at(until, body.frame())).await,
+                None => Ok(body.frame().await),
+            };
+            let frame = match frame {
+                Ok(Some(frame)) => frame.map_err(unreadable)?,
+                Ok(None) => break,
+                Err(_) => {
+                    share.iter_mut().for_each(|share| share.shrink(buffer.len()));
+                    reserved_until = None;
+                    continue;
+                }
+            };
             let data = match frame.into_data() {
                 Ok(data) => data,
                 Err(frame) => {
@@ -130,24 +143,40 @@ impl Buffers {
                     break;
                 }
             };
-            if buffer.is_empty() && data.len() <= FREE.min(most) && body.is_end_stream() {
+            let size = buffer.len() + data.len();
+            if buffer.is_empty() && size <= FREE.min(self.largest) && body.is_end_stream() {
                 return Ok(data.into());
             }
-            if buffer.len() + data.len() > self.largest {
-                let read = [Charged::bytes(buffer, permit), data].map(|data| Ok(Frame::data(data)));
+            if size > self.largest {
+                let read = [charged(buffer, share), data].map(|data| Ok(Frame::data(data)));
                 return self.stream(Body::wrap(StreamBody::new(
                     stream::iter(read).chain(BodyStream::new(body)),
                 )));
             }
-            if permit.is_none() && buffer.len() + data.len() > FREE {
-                permit = self.reserve(most).await;
+            if size > FREE && reserved_until.is_none() {
+                Box::pin(self.make_room(&mut share, party, size)).await?;
             }
-            if declared.is_some() {
-                buffer.reserve_exact(most.saturating_sub(buffer.len()));
-            }
+            // Pages that are not yet written take no memory.
+            buffer.reserve_exact(declared.saturating_sub(buffer.len()));
             buffer.extend_from_slice(&data);
         }
-        Ok(Payload::Buffered { bytes: Charged::bytes(buffer, permit), trailers })
+        Ok(Payload::Buffered { bytes: charged(buffer, share), trailers })
+    }
+
+    async fn make_room(
+        &self,
+        share: &mut Option<Share>,
+        party: &str,
+        size: usize,
+    ) -> Result<(), Problem> {
+        let mut place = self.waiting.as_ref().map(|waiting| waiting.share(party));
+        if place.as_mut().is_some_and(|place| !place.cover(1)) {
+            let detail = "too many large requests are waiting for memory: try again, or raise the called agent's limits.buffered_total";
+            return Err(Problem::refusal(Code::Unavailable, detail)
+                .with_retry_after(Duration::from_secs(1)));
+        }
+        share.get_or_insert_with(|| self.share(party)).grow(size).await;
+        Ok(())
     }
 
     /// Leaves `body` a stream, of at most `limits.streamed_body`.
@@ -172,71 +201,33 @@ impl Buffers {
     pub async fn wanted_back(&self) {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            if self.waiting.load(Relaxed) > 0 {
+            if self.budget.is_wanted() {
                 return;
             }
         }
     }
 
-    /// An empty share of the budget, for a holder that cannot wait.
-    pub fn share(&self) -> Share {
-        Share { budget: self.budget.clone(), permit: None }
-    }
-
-    async fn reserve(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
-        struct Waiting<'b>(&'b AtomicUsize);
-        impl Drop for Waiting<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(1, Relaxed);
-            }
-        }
-        self.waiting.fetch_add(1, Relaxed);
-        let _waiting = Waiting(&self.waiting);
-        self.budget.clone().acquire_many_owned(bytes as u32).await.ok()
+    /// An empty share of the budget.
+    pub fn share(&self, party: &str) -> Share {
+        self.budget.share(party)
     }
 }
 
-/// Room for one buffer that grows.
-pub struct Share {
-    budget: Arc<Semaphore>,
-    permit: Option<OwnedSemaphorePermit>,
+fn unreadable(error: super::BoxError) -> Problem {
+    Problem::refusal(Code::BadRequest, format!("the request's body could not be read: {error}"))
 }
 
-impl Share {
-    /// Grows to `bytes` in all, unless the budget has no room now.
-    pub fn cover(&mut self, bytes: usize) -> bool {
-        let held = self.permit.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-        if bytes <= held.max(FREE) {
-            return true;
-        }
-        let more = u32::try_from(bytes - held).unwrap_or(u32::MAX);
-        let Ok(mut permit) = self.budget.clone().try_acquire_many_owned(more) else { return false };
-        if let Some(held) = self.permit.take() {
-            permit.merge(held);
-        }
-        self.permit = Some(permit);
-        true
-    }
-
-    /// The room stays taken for as long as the bytes live.
-    pub fn bind(self, buffer: Vec<u8>) -> Bytes {
-        Charged::bytes(buffer, self.permit)
-    }
+/// Bytes whose room stays taken for as long as they live.
+pub fn charged(mut buffer: Vec<u8>, share: Option<Share>) -> Bytes {
+    let Some(mut share) = share.filter(|_| buffer.len() > FREE) else { return buffer.into() };
+    buffer.shrink_to_fit();
+    share.shrink(buffer.len());
+    Bytes::from_owner(Charged { buffer, _share: share })
 }
 
-/// A buffer that returns its share of the budget when the last reference to it goes.
 struct Charged {
     buffer: Vec<u8>,
-    _permit: OwnedSemaphorePermit,
-}
-
-impl Charged {
-    fn bytes(mut buffer: Vec<u8>, permit: Option<OwnedSemaphorePermit>) -> Bytes {
-        let Some(mut permit) = permit else { return buffer.into() };
-        buffer.shrink_to_fit();
-        drop(permit.split(permit.num_permits().saturating_sub(buffer.len())));
-        Bytes::from_owner(Self { buffer, _permit: permit })
-    }
+    _share: Share,
 }
 
 impl AsRef<[u8]> for Charged {
@@ -247,8 +238,14 @@ impl AsRef<[u8]> for Charged {
 
 #[cfg(test)]
 mod tests {
+    use std::{
+        pin::Pin,
+        task::{Context, Poll},
+    };
+
     use bytesize::ByteSize;
     use futures_util::FutureExt;
+    use http_body::SizeHint;
 
     use super::*;
     use crate::transport::BoxError;
@@ -270,36 +267,69 @@ mod tests {
     #[tokio::test]
     async fn a_body_past_the_buffer_limit_streams_whole_up_to_the_stream_limit() {
         let buffers = buffers();
-        assert_eq!(buffers.read(chunked(100)).await.unwrap().bytes().unwrap().len(), 100 << 10);
-        let mut payload = buffers.read(chunked(300)).await.unwrap();
+        assert_eq!(
+            buffers.read(chunked(100), "a").await.unwrap().bytes().unwrap().len(),
+            100 << 10
+        );
+        let mut payload = buffers.read(chunked(300), "a").await.unwrap();
         assert!(payload.bytes().is_none());
         assert_eq!(
             payload.body().bytes(1 << 20).await.unwrap(),
             chunked(300).bytes(1 << 20).await.unwrap()
         );
         assert!(payload.is_spent());
-        assert!(buffers.read(chunked(301)).await.unwrap().body().bytes(1 << 20).await.is_err());
+        assert!(
+            buffers.read(chunked(301), "a").await.unwrap().body().bytes(1 << 20).await.is_err()
+        );
         let declared = Bytes::from(vec![0; 301 << 10]).into();
-        assert_eq!(buffers.read(declared).await.err().unwrap().code, Code::TooLarge);
+        assert_eq!(buffers.read(declared, "a").await.err().unwrap().code, Code::TooLarge);
     }
 
-    #[test]
-    fn a_share_takes_only_the_room_that_is_free() {
+    #[tokio::test(start_paused = true)]
+    async fn an_upload_that_stalls_holds_only_what_has_arrived() {
+        struct Stalled(Option<u64>);
+        impl http_body::Body for Stalled {
+            type Data = Bytes;
+            type Error = BoxError;
+            fn poll_frame(
+                self: Pin<&mut Self>,
+                _: &mut Context<'_>,
+            ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+                Poll::Pending
+            }
+            fn size_hint(&self) -> SizeHint {
+                self.0.map_or_else(SizeHint::default, SizeHint::with_exact)
+            }
+        }
         let buffers = buffers();
-        let (mut first, mut second) = (buffers.share(), buffers.share());
-        assert!(first.cover(50 << 10) && first.cover(90 << 10));
-        assert!(second.cover(FREE) && !second.cover(FREE + 1));
-        drop(first);
-        assert!(second.cover(100 << 10) && !second.cover(101 << 10));
+        for length in [None, Some(100 << 10)] {
+            tokio::select! {
+                biased;
+                _ = buffers.read(Body::wrap(Stalled(length)), "a") => panic!("it ended"),
+                other = buffers.read(chunked(100), "a") => assert!(other.unwrap().is_charged()),
+            }
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_peer_that_has_too_many_waiting_is_refused_and_another_is_not() {
+        let buffers = Buffers { waiting: Some(Budget::new(4)), ..buffers() };
+        let read = |party, kib: usize| {
+            Box::pin(buffers.read(Bytes::from(vec![0; kib << 10]).into(), party))
+        };
+        let (_first, mut waiting) = (read("a", 60).await, [(); 3].map(|()| read("a", 60)));
+        assert!(waiting.iter_mut().all(|each| each.now_or_never().is_none()));
+        assert_eq!(read("a", 60).await.err().unwrap().code, Code::Unavailable);
+        assert!(read("b", 20).await.is_ok());
     }
 
     #[tokio::test(start_paused = true)]
     async fn large_bodies_wait_for_room_and_small_ones_do_not() {
         let buffers = buffers();
-        let first = buffers.read(chunked(60)).await.unwrap();
-        let mut second = Box::pin(buffers.read(chunked(60)));
+        let first = buffers.read(chunked(60), "a").await.unwrap();
+        let mut second = Box::pin(buffers.read(Bytes::from(vec![0; 60 << 10]).into(), "a"));
         assert!((&mut second).now_or_never().is_none());
-        assert!(buffers.read(chunked(16)).now_or_never().is_some());
+        assert!(buffers.read(chunked(16), "a").now_or_never().is_some());
         buffers.wanted_back().await;
         drop(first);
         assert_eq!(second.await.unwrap().bytes().unwrap().len(), 60 << 10);

@@ -21,6 +21,7 @@ mod doctor;
 mod drain;
 mod envelope;
 mod examples;
+mod fairness;
 mod first_call;
 mod gateway;
 mod grpc;

@@ -184,3 +184,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, agent: d/bank}
             exp_annotations: {summary: 2 keyed calls to d/bank may or may not have run, runbook: "docs/monitoring.md#reachoutcomeunknown"}
+
+  - name: a full store
+    interval: 1m
+    input_series:
+      - {series: 'reach_store_memory_ratio{agent="d/a"}', values: 0.75x5 0.9x5}
+    alert_rule_test:
+      - {alertname: ReachStoreNearlyFull, eval_time: 5m}
+      - alertname: ReachStoreNearlyFull
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: Redis is 90% full, runbook: "docs/monitoring.md#reachstorenearlyfull"}

@@ -229,8 +229,15 @@ impl Multiplexer {
                     group.push(job);
                     continue;
                 }
+                // Redis refuses only a script's first write, so this one has changed nothing.
+                (Value::ServerError(error), _) if error.code() == "OOM" => {
+                    let why = format!("Redis at {address} is full (OOM): raise its maxmemory");
+                    trouble.get_or_insert(Trouble::Failed(StoreError::unsent(why)));
+                    group.push(job);
+                    continue;
+                }
                 (Value::ServerError(error), _) => {
-                    demoted |= error.code() != "OOM";
+                    demoted = true;
                     Err(format!("{} {}", error.code(), error.details().unwrap_or_default()))
                 }
                 (_, Some(shortfall)) => Err(shortfall.clone()),

@@ -7,7 +7,7 @@ use redis::{Cmd, Script, Value};
 
 use crate::store::{
     batch::{Batch, Op, Replies, Reply, Test},
-    millis,
+    millis, now_ms,
 };
 
 const SOURCE: &str = include_str!("batch.lua");
@@ -44,14 +44,19 @@ pub fn command(batch: &Batch, load: bool, in_cluster: bool) -> Cmd {
                 Test::Equals(value) => command.arg((2, "equals", skip, &value[..])),
                 Test::Differs(value) => command.arg((2, "differs", skip, &value[..])),
                 Test::Fewer(count) => command.arg((2, "fewer", skip, count)),
+                Test::Roomy => command.arg((1, "roomy", skip)),
                 Test::AtLeast(count) => command.arg((2, "atleast", skip, count)),
             },
             Op::Get => command.arg((0, "get")),
             Op::Set { value, life, .. } => command.arg((2, "set", ms(life), &value[..])),
+            Op::Keep { value, life, ledger, budget } => {
+                command.arg((5, "keep", ms(life), &value[..], ledger, budget, now_ms()))
+            }
             Op::Delete => command.arg((0, "delete")),
             Op::Expire { life } => command.arg((1, "expire", ms(life))),
             Op::Count { life } => command.arg((1, "count", ms(life))),
             Op::Push { item, keep, life } => command.arg((3, "push", ms(life), keep, &item[..])),
+            Op::Memory => command.arg((0, "memory")),
             Op::List => command.arg((0, "list")),
             Op::Rank { member, score, keep, life } => {
                 command.arg((4, "rank", ms(life), keep, score, &member[..]))

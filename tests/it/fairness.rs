@@ -1,0 +1,124 @@
+//! What is shared is shared fairly: one agent's load holds up that agent alone.
+
+use serde_json::json;
+use tokio::{io::AsyncWriteExt, net::TcpStream};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn stalled_uploads_and_a_frozen_peer_hold_up_no_other_call() {
+    let (mesh, agent) = tokio::join!(Mesh::start(), Agent::echo());
+    let small = json!({"limits": {"buffered_body": "1MiB", "buffered_total": "4MiB"}});
+    let (_idle, frozen, caller) = tokio::join!(
+        mesh.sidecar("idle").agent(agent.port).start(),
+        mesh.sidecar("frozen").agent(agent.port).start(),
+        mesh.sidecar("caller").settings(small).start()
+    );
+    caller.get("/agents/frozen/x").answer().await.ok();
+    frozen.process.signal(Signal::STOP);
+    let large =
+        || tokio::spawn(caller.post("/agents/frozen/x").body(vec![0; 500 << 10]).try_answer());
+    let (_waiting, mut stalled) = (Vec::from_iter((0..8).map(|_| large())), Vec::new());
+    for route in ["/agents/idle/x", "/v1/reach"].repeat(2) {
+        for framing in
+            ["Transfer-Encoding: chunked\r\n\r\nFFFFF\r\n", "Content-Length: 1048576\r\n\r\n"]
+        {
+            let mut upload = TcpStream::connect(caller.local).await.unwrap();
+            let head = format!(
+                "POST {route} HTTP/1.1\r\nHost: localhost\r\n{framing}{}",
+                " ".repeat(20 << 10)
+            );
+            upload.write_all(head.as_bytes()).await.unwrap();
+            stalled.push(upload);
+        }
+    }
+    eventually("they are open", async || caller.status().await["open_calls"]["outbound"] == 12)
+        .await;
+    let text = "x".repeat(64 << 10);
+    caller.post("/agents/idle/x").body(text.clone()).answer().await.ok();
+    caller
+        .post("/v1/reach")
+        .json(&json!({"to": {"agent_id": "idle"}, "payload": text}))
+        .answer()
+        .await
+        .ok();
+    assert_eq!(caller.status().await["open_calls"]["outbound"], 12);
+}
+
+#[tokio::test]
+async fn one_agents_answers_leave_room_for_everyones_keys_and_answers() {
+    let (mesh, redis, agent) =
+        tokio::join!(Mesh::start(), Redis::with(&["--maxmemory", "12mb"]), Agent::echo());
+    let plan = |id| mesh.sidecar(id).store(&redis).agent(agent.port).start();
+    let (greedy, modest) = tokio::join!(plan("greedy"), plan("modest"));
+    let send = |to: &str, id: usize, kib: usize| {
+        modest
+            .post(&format!("/agents/{to}/x"))
+            .header("idempotency-key", id)
+            .body(vec![b'x'; kib << 10])
+            .answer()
+    };
+    send("modest", 0, 20).await.ok();
+    for id in 0..30 {
+        send("greedy", id, 600).await.ok();
+    }
+    send("modest", 1, 20).await.ok();
+    for (to, id, kib) in [("modest", 0, 20), ("modest", 1, 20), ("greedy", 29, 600)] {
+        assert_eq!(send(to, id, kib).await.ok().header("agent-reach-replayed"), Some("true"));
+    }
+    let dropped = send("greedy", 0, 600).await.problem(409, "already_executed");
+    assert!(dropped["detail"].as_str().unwrap().contains("store.budget"), "{dropped}");
+    assert_eq!(agent.count(), 32);
+    let gauge = async |name: &str| {
+        let page = greedy.metrics().await.0;
+        page.lines()
+            .find(|line| line.starts_with(name))
+            .map_or(0., |line| line.rsplit(' ').next().unwrap().parse().unwrap())
+    };
+    eventually("it shows who fills Redis", async || gauge("reach_store_answer_bytes").await > 1e6)
+        .await;
+    assert!((0.1..0.85).contains(&gauge("reach_store_memory_ratio").await));
+}
+
+#[tokio::test]
+async fn async_answers_wait_for_room_and_a_slow_caller_delays_only_its_own_callbacks() {
+    let (mesh, agent, done) = tokio::join!(Mesh::start(), Agent::echo(), Scripted::start());
+    let small = json!({"limits": {"buffered_body": "1MiB", "buffered_total": "2MiB"}});
+    let (_worker, slow, quick) = tokio::join!(
+        mesh.sidecar("worker").agent(agent.port).settings(small).start(),
+        mesh.sidecar("slow").agent(done.port).start(),
+        mesh.sidecar("quick").agent(done.port).start()
+    );
+    let job = |caller: &Sidecar, callback: &str, size| {
+        let call = caller.post("/agents/worker/job").header("prefer", "respond-async");
+        call.header("agent-reach-callback", callback).body(vec![b'x'; size]).answer()
+    };
+    for _ in 0..100 {
+        assert_eq!(job(&slow, "/hold", 1).await.status, 202);
+    }
+    futures_util::future::join_all((0..6).map(|_| job(&quick, "/done", 400 << 10))).await;
+    let whole = || done.calls().iter().filter(|call| call.body.len() == 400 << 10).count();
+    eventually("the other caller has its results", async || whole() == 6).await;
+    assert_eq!(done.count(), 24 + 6);
+}
+
+#[tokio::test]
+async fn a_runaway_caller_is_limited_or_denied_alone() {
+    let (mesh, agent) = tokio::join!(Mesh::start(), Agent::echo());
+    let profile =
+        json!({"rate_limit": {"rps": 0.01, "burst": 4, "per_caller": {"rps": 0.01, "burst": 2}}});
+    let worker = mesh.sidecar("worker").agent(agent.port).profile(profile);
+    let (_worker, runaway, other, denied) = tokio::join!(
+        worker.settings(json!({"policy": {"deny": ["demo/denied"]}})).start(),
+        mesh.sidecar("runaway").start(),
+        mesh.sidecar("other").start(),
+        mesh.sidecar("denied").start()
+    );
+    for (caller, statuses) in
+        [(&denied, &[403][..]), (&runaway, &[200, 200, 429, 429, 429]), (&other, &[200, 200])]
+    {
+        for status in statuses {
+            assert_eq!(caller.get("/agents/worker/x").answer().await.status, *status);
+        }
+    }
+}
