@@ -11,7 +11,10 @@ pub type Members<'m> = &'m [&'m [&'m str]];
 /// It bounds the recursion.
 const DEEPEST: usize = 128;
 
-/// Passes over the `ignored` members. `None` if the text is not JSON, or is nested too deeply.
+/// It bounds the memory that sorting takes.
+pub const MOST_MEMBERS: usize = 10_000;
+
+/// Passes over the `ignored` members. `None` if the text is not JSON, or is past those bounds.
 pub fn digest(json: &[u8], ignored: Members<'_>) -> Option<Digest> {
     serde_json::from_slice::<IgnoredAny>(json).ok()?;
     let mut out = Context::new(&SHA256);
@@ -58,7 +61,7 @@ impl<'j> Reader<'j> {
         out.update(self.take(1));
         let mut members = Vec::new();
         while self.peek()? != b'}' {
-            let key = self.string()?;
+            let key = self.string().filter(|_| members.len() < MOST_MEMBERS)?;
             let below = ignored.iter().filter_map(|path| path.split_first());
             let below = below.filter(|(name, _)| name.as_bytes() == &*key).map(|(_, rest)| rest);
             let (below, mut value): (Vec<_>, _) = (below.collect(), Context::new(&SHA256));
@@ -86,7 +89,9 @@ impl<'j> Reader<'j> {
         let quoted = self.take(end + 1);
         Some(match is_plain {
             true => quoted[1..end].into(),
-            false => serde_json::from_slice::<String>(quoted).ok()?.into_bytes().into(),
+            // Half of a surrogate pair is no text, and stays as it was written.
+            false => serde_json::from_slice(quoted)
+                .map_or(quoted.into(), |text: String| text.into_bytes().into()),
         })
     }
 
@@ -134,6 +139,7 @@ mod tests {
         for (one, other) in [
             (r#"{"a":1,"b":[true,null]}"#, "{ \"b\" : [ true,\r\n null ], \"a\": 1 }"),
             (r#"["é/\""]"#, r#"["\u00e9\/\u0022"]"#),
+            (r#"{"a":"\ud83d","b":1}"#, r#"{"b":1,"a":"\ud83d"}"#),
             ("[90, 0.5, 0, -1200]", "[90.0, 5E-1, -0.0, -1.2e+3]"),
             (r#"{"id":1,"params":{"_meta":{"t":1},"a":1}}"#, r#"{"params":{"a":1},"id":"two"}"#),
         ] {

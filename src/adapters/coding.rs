@@ -6,11 +6,24 @@ use bytes::Bytes;
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
 use http::{HeaderMap, HeaderValue, header};
 
-/// As much as a request body that is buffered by default, so that a small one cannot inflate to more.
+/// As much as a request body that is buffered by default.
 const LARGEST_DECODED: u64 = 16 << 20;
+
+/// Ample for text, and it keeps a tiny request from costing as much as a large one.
+const MOST_INFLATION: u64 = 64;
+
+/// A request's body, decoded if that can be done at a cost in proportion to its size.
+pub fn decoded_request(fields: &HeaderMap, body: &Bytes) -> Bytes {
+    let largest = (body.len() as u64 * MOST_INFLATION).min(LARGEST_DECODED);
+    decode(fields, body, largest).unwrap_or_else(|| body.clone())
+}
 
 /// `None` if the coding is another, or the body is damaged or too large.
 pub fn decoded(fields: &HeaderMap, body: &Bytes) -> Option<Bytes> {
+    decode(fields, body, LARGEST_DECODED)
+}
+
+fn decode(fields: &HeaderMap, body: &Bytes, largest: u64) -> Option<Bytes> {
     let decoder: Box<dyn Read> = match coding(fields).as_str() {
         "identity" => return Some(body.clone()),
         "gzip" | "x-gzip" => Box::new(MultiGzDecoder::new(&body[..])),
@@ -18,8 +31,8 @@ pub fn decoded(fields: &HeaderMap, body: &Bytes) -> Option<Bytes> {
         _ => return None,
     };
     let mut plain = Vec::new();
-    let size = decoder.take(LARGEST_DECODED + 1).read_to_end(&mut plain).ok()?;
-    (size as u64 <= LARGEST_DECODED).then(|| plain.into())
+    let size = decoder.take(largest + 1).read_to_end(&mut plain).ok()?;
+    (size as u64 <= largest).then(|| plain.into())
 }
 
 /// How much work it may be to decode `body` and read it.

@@ -11,9 +11,9 @@ use serde_json::value::RawValue;
 
 use super::{
     adapter::Adapter,
-    canonical::{self, Members, write},
+    canonical::{self, MOST_MEMBERS, Members, write},
     coding,
-    json::Object,
+    json::{Object, fold},
     jsonrpc,
     operation::{Key, Operation, Request},
 };
@@ -29,9 +29,7 @@ pub fn identify(
     operation: &mut Operation,
     source: Option<&KeySource>,
 ) -> Result<(), Problem> {
-    let body = request.body.map(|body| {
-        coding::decoded(request.fields, body).map(without_bom).unwrap_or_else(|| body.clone())
-    });
+    let body = request.body.map(|body| without_bom(coding::decoded_request(request.fields, body)));
     let mut out = Context::new(&SHA256);
     write_fields(&mut out, request.target.query().unwrap_or_default().as_bytes());
     // Classified as it came, so that is where its arguments are.
@@ -80,11 +78,11 @@ fn without_bom(body: Bytes) -> Bytes {
 /// By its meaning if it is of a kind that can be read, and else by its bytes.
 fn write_body(out: &mut Context, fields: &HeaderMap, body: &Bytes, ignored: Members<'_>) {
     let kind = headers::media_type(fields);
-    // That is also the type which curl and its kin give JSON unless they are told.
     let is_form = kind == "application/x-www-form-urlencoded";
-    let may_be_json = is_form || kind.is_empty() || kind.ends_with("json");
+    // Unless they are told, curl sends JSON as a form, and fetch as plain text.
+    let may_be_json = is_form || matches!(&*kind, "" | "text/plain") || kind.ends_with("json");
     if may_be_json && write_json(out, body, ignored).is_some() {
-    } else if is_form {
+    } else if is_form && body.iter().filter(|byte| **byte == b'&').count() < MOST_MEMBERS {
         out.update(b"form");
         write_fields(out, body);
     } else if let Some(parts) = parts(fields, body).now_or_never().flatten() {
@@ -122,10 +120,14 @@ fn write_fields<'t>(out: &mut Context, text: &'t [u8]) {
 
 /// The name and a digest of each part of a multipart body, in the order of their names.
 async fn parts(fields: &HeaderMap, body: &Bytes) -> Option<Vec<(Option<String>, Vec<u8>)>> {
-    let kind: mime::Mime = headers::text(fields, &header::CONTENT_TYPE)?.parse().ok()?;
-    let boundary = kind.get_param(mime::BOUNDARY).filter(|_| kind.type_() == mime::MULTIPART)?;
+    // By hand, since mail libraries write boundaries that a strict parser wants in quotes.
+    let (kind, parameters) = headers::text(fields, &header::CONTENT_TYPE)?.split_once(';')?;
+    let mut parameters = parameters.split(';').filter_map(|each| each.trim().split_once('='));
+    let (_, boundary) = parameters.find(|(name, _)| name.eq_ignore_ascii_case("boundary"))?;
+    let boundary =
+        kind.to_ascii_lowercase().starts_with("multipart/").then(|| boundary.trim_matches('"'))?;
     let whole = stream::iter([Ok::<_, std::io::Error>(body.clone())]);
-    let (mut reader, mut parts) = (multer::Multipart::new(whole, boundary.as_str()), Vec::new());
+    let (mut reader, mut parts) = (multer::Multipart::new(whole, boundary), Vec::new());
     while let Some(part) = reader.next_field().await.ok()? {
         let (name, mut out) = (part.name().map(str::to_owned), Context::new(&SHA256));
         let mut head: Vec<_> =
@@ -147,16 +149,21 @@ fn pointed(pointers: &[String], arguments: &[u8]) -> Result<String, Problem> {
     for pointer in pointers {
         let mut steps =
             pointer.split('/').skip(1).map(|step| step.replace("~1", "/").replace("~0", "~"));
-        let top = serde_json::from_slice(arguments).map_err(|_| "they are not JSON".to_owned());
+        let top = serde_json::from_slice(arguments)
+            .map_err(|_| "they are not JSON: send a JSON body".to_owned());
         let value = top.and_then(|top| steps.try_fold(top, |outer, step| inside(outer, &step)));
         let value = value.map_err(|why| {
             let detail = format!(
-                "this capability tells calls apart by {} in their arguments, and {why}: send it",
+                "this capability tells calls apart by {} in their arguments, and {why}",
                 excerpt(pointer)
             );
             Problem::refusal(Code::IdempotencyKeyRequired, detail)
         })?;
-        let value = value.get().as_bytes();
+        // A model writes an id now as a number and now as text.
+        let digits = value.get().trim_matches('"');
+        let value =
+            if digits.bytes().all(|byte| byte.is_ascii_digit()) { digits } else { value.get() }
+                .as_bytes();
         write_json(&mut out, value, &[]).unwrap_or_else(|| write(&mut out, value));
     }
     Ok(hex::encode(out.finish()))
@@ -164,18 +171,26 @@ fn pointed(pointers: &[String], arguments: &[u8]) -> Result<String, Problem> {
 
 fn inside<'j>(outer: &'j RawValue, step: &str) -> Result<&'j RawValue, String> {
     let found = if outer.get().starts_with('{') {
+        let folded = fold(step);
         let object = Object::deserialize(outer).map_err(|error| error.to_string())?;
-        let mut named = object.into_members().filter(|(key, _)| key == step);
+        let mut named = object
+            .into_members()
+            .filter(|(key, _)| key == step || (!folded.is_empty() && fold(key) == folded));
         let first = named.next();
         if named.next().is_some() {
-            return Err(format!("{} is there twice", excerpt(step)));
+            return Err(format!(
+                "{} is there twice, in some spelling: send it once",
+                excerpt(step)
+            ));
         }
-        first.map(|(_, value)| value)
+        first.filter(|(key, _)| key == step).map(|(_, value)| value)
     } else {
         let items = Vec::<&RawValue>::deserialize(outer).unwrap_or_default();
         step.parse().ok().and_then(|index: usize| items.get(index).copied())
     };
-    found.filter(|value| value.get() != "null").ok_or_else(|| "this call has none".to_owned())
+    found
+        .filter(|value| !matches!(value.get(), "null" | "\"\""))
+        .ok_or_else(|| "this call has none: send it".to_owned())
 }
 
 fn streamed() -> Problem {
@@ -233,8 +248,8 @@ mod tests {
             (rpc(1), rpc(2), true),
             ("POST /\n\n{\"id\":1}".into(), "POST /\n\n{\"id\":2}".into(), false),
             (
-                "PUT /\ncontent-type: text/plain\n\n[1]".into(),
-                "PUT /\ncontent-type: text/plain\n\n[ 1]".into(),
+                "PUT /\ncontent-type: image/png\n\n[1]".into(),
+                "PUT /\ncontent-type: image/png\n\n[ 1]".into(),
                 false,
             ),
             (first.clone(), upload("y", [("b", "2"), ("a", "1")]), true),
@@ -251,6 +266,7 @@ mod tests {
         let declared =
             |body: &str| key(&format!("POST /\n\n{body}"), Some("/a~1b/1")).map(|key| key.declared);
         assert_eq!(declared(r#"{"a/b": [0, 7], "c": 1}"#), declared(r#"{"a/b": [1, 7.0]}"#));
+        assert_eq!(declared(r#"{"a/b": [0, 7]}"#), declared(r#"{"a/b": [0, "7"]}"#));
         assert_ne!(declared(r#"{"a/b": [0, 7]}"#), declared(r#"{"a/b": [0, 8]}"#));
         for body in [
             "",
@@ -258,6 +274,8 @@ mod tests {
             "[]",
             r#"{"a/b": [0]}"#,
             r#"{"a/b": [0, null]}"#,
+            r#"{"a/b": [0, ""]}"#,
+            r#"{"a/b": [0, 1], "A/B": [0, 2]}"#,
             r#"{"a/b": [0, 1], "a/b": [0, 2]}"#,
         ] {
             let refusal = declared(body).unwrap_err();

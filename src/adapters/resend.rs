@@ -72,8 +72,11 @@ impl Form {
 
     /// An earlier try's answer, as this one asks for it.
     pub async fn fit(self, mut answer: Answer) -> Result<Answer, Problem> {
-        // The resend may be in another session.
-        self.adapter.session_header().map(|name| answer.headers.remove(name));
+        // A tool's resend may be in another session.
+        self.adapter
+            .session_header()
+            .filter(|_| self.is_tool_call)
+            .map(|name| answer.headers.remove(name));
         if !self.is_rpc() && coding::is_accepted(&self.accepts, &answer.headers) {
             return Ok(answer);
         }

@@ -57,9 +57,14 @@ impl InboundCall {
         self.operation.capability(&self.active.profile)
     }
 
+    /// That of the first reading which declares a key, if any does.
     pub fn idempotency(&self) -> Idempotency {
-        let is_listed = self.operation.unlisted_tool(&self.active.profile).is_none();
-        self.active.profile.idempotency_of(self.capability().filter(|_| is_listed))
+        let profile = &self.active.profile;
+        if self.operation.unlisted_tool(profile).is_some() {
+            return profile.idempotency_of(None);
+        }
+        let mut rules = self.capabilities().map(|each| profile.idempotency_of(Some(each)));
+        rules.find(|rules| rules.key.is_some()).unwrap_or_else(|| profile.idempotency_of(self.capability()))
     }
 
     /// A tool has the same before and after it is listed.

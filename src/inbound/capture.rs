@@ -72,7 +72,8 @@ pub struct Capture {
 impl Capture {
     /// The copy is given up when `share` cannot grow.
     pub fn of(fields: &HeaderMap, body: &Body, share: Share) -> Self {
-        let (is_kept, ended) = (Shape::of(fields) != Shape::Stream, body.is_end_stream());
+        let ended = body.is_end_stream();
+        let is_kept = ended || Shape::of(fields) != Shape::Stream;
         let (left, trailers) = (length(fields).filter(|_| is_kept), HeaderMap::new());
         Self { data: Vec::new(), sent: 0, left, share: Some(share), trailers, is_kept, ended }
     }

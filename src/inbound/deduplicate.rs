@@ -19,7 +19,7 @@ use super::{
 use crate::{
     adapters::Form,
     protocol::{Code, Delivered, Intent, Problem, SessionId, excerpt, headers, stateful, timeout},
-    store::{Admission, CallState, Callback, Entry, Outcome, Reservation, Turn},
+    store::{Admission, Answer, CallState, Callback, Entry, Outcome, Reservation, Role, Turn},
     transport::Body,
 };
 
@@ -35,8 +35,6 @@ struct Entries {
     /// For its message id, where another key decides.
     preliminary: Option<Entry>,
     main: Entry,
-    /// Whether it may go on without that id's record, should another call have it.
-    can_spare_id: bool,
 }
 
 enum Verdict {
@@ -56,9 +54,7 @@ impl Inbound {
     pub(super) fn needs_store(&self, call: &InboundCall) -> bool {
         call.operation.key.is_some()
             || call.headers.contains_key(headers::SESSION_ID)
-            || call
-                .capability()
-                .is_some_and(|capability| capability.exclusive || call.may_be_locked)
+            || call.capabilities().any(|capability| capability.exclusive || call.may_be_locked)
             || self.is_awaited_plan(call)
     }
 
@@ -111,25 +107,28 @@ impl Inbound {
     async fn decide_both(
         &self,
         call: &InboundCall,
-        Entries { preliminary, main, can_spare_id }: &mut Entries,
+        Entries { preliminary, main }: &mut Entries,
         waiting: &mut Waiting,
     ) -> Result<Verdict, Problem> {
-        let Some(preliminary) = preliminary else { return self.decide(call, main, waiting).await };
-        let by_id = match self.decide(call, preliminary, waiting).await {
-            Ok(Verdict::Run(reservation)) => *reservation,
-            Err(problem) if problem.code == Code::MessageIdReused && *can_spare_id => {
+        let by_id = match preliminary {
+            Some(entry) => self.decide(call, entry, waiting).await?,
+            None => None,
+        };
+        let by_id = match by_id {
+            Some(Verdict::Run(reservation)) => *reservation,
+            Some(duplicate) => return Ok(duplicate),
+            None => {
                 main.key
                     .iter_mut()
                     .flat_map(|key| &mut key.details)
                     .for_each(|own| own.id_record = None);
-                return self.decide(call, main, waiting).await;
+                return self.decide(call, main, waiting).await?.ok_or_else(reused);
             }
-            verdict => return verdict,
         };
         waiting.can_poll = true;
         let keep_alive = by_id.keep_alive();
         let mut verdict = tokio::select! {
-            verdict = self.decide(call, main, waiting) => verdict,
+            verdict = self.decide(call, main, waiting) => verdict.and_then(|verdict| verdict.ok_or_else(reused)),
             // Nobody cancels a preliminary record, and an admission must not be dropped.
             never = async { keep_alive.await; std::future::pending().await } => never,
         };
@@ -139,7 +138,7 @@ impl Inbound {
                 reservation.absorb(by_id);
                 return verdict;
             }
-            Ok(Verdict::Duplicate(state)) => state.clone().into_answer(),
+            Ok(Verdict::Duplicate(state)) => fitted(call, state.clone()).await,
             Err(problem) => Err(problem.clone()),
         };
         let outcome = match problem {
@@ -155,26 +154,28 @@ impl Inbound {
         verdict
     }
 
+    /// `None` if the entry yields to the main one.
     async fn decide(
         &self,
         call: &InboundCall,
         entry: &mut Entry,
         waiting: &mut Waiting,
-    ) -> Result<Verdict, Problem> {
+    ) -> Result<Option<Verdict>, Problem> {
         let (began, mut pause, mut has_waited) = (Instant::now(), LOOKS.0, false);
         loop {
             entry.timeout = call.deadline.saturating_duration_since(Instant::now());
             match self.store.admit(entry).await {
-                Ok(Admission::Granted(reservation)) => return Ok(Verdict::Run(reservation)),
+                Ok(Admission::Granted(reservation)) => return Ok(Some(Verdict::Run(reservation))),
                 Ok(Admission::Duplicate(CallState::Running)) => has_waited = true,
-                Ok(Admission::Duplicate(state)) => return Ok(Verdict::Duplicate(state)),
+                Ok(Admission::Duplicate(state)) => return Ok(Some(Verdict::Duplicate(state))),
+                Ok(Admission::Yielded) => return Ok(None),
                 Ok(Admission::Reused) => return Err(reused()),
                 Ok(Admission::ExecutedInContext) => return Err(executed_in_context(call)),
                 Ok(Admission::ContextLocked) => return Err(self.locked(call)),
                 // `store_unavailable` would say "not delivered" of a call that is known to run.
                 Err(_) if has_waited => {}
                 Err(error) if entry.key.is_some() || entry.exclusive => return Err(error.into()),
-                Err(_) => return Ok(Verdict::Run(Box::new(self.store.unrecorded()))),
+                Err(_) => return Ok(Some(Verdict::Run(Box::new(self.store.unrecorded())))),
             }
             call.routing.free_slot();
             while let Some(key) = &entry.key {
@@ -188,14 +189,14 @@ impl Inbound {
                 let leaves = leaves && !waiting.can_poll;
                 match self.store.follow(&key.name, leaves).await {
                     Ok(Some(CallState::Running)) if leaves => {
-                        return Ok(Verdict::Duplicate(CallState::Running));
+                        return Ok(Some(Verdict::Duplicate(CallState::Running)));
                     }
                     Ok(Some(CallState::Running)) | Err(_) => {}
                     // The agent's refusal freed the key, but is still the answer to wait for.
                     Ok(Some(CallState::Answered(answer)))
                         if answer.is_agents_refusal() && key.holder.is_none() =>
                     {
-                        return Ok(Verdict::Duplicate(CallState::Answered(answer)));
+                        return Ok(Some(Verdict::Duplicate(CallState::Answered(answer))));
                     }
                     Ok(_) => break,
                 }
@@ -232,10 +233,7 @@ impl Inbound {
             CallState::Running | CallState::Answered(_) if is_async => {
                 lookup::pending(&self.name, &call.message)
             }
-            state => {
-                let form = Form::of(call.adapter, &call.operation, &call.headers);
-                self.hand_out(&call.caller, form.fit(state.into_answer()?).await?)?
-            }
+            state => self.hand_out(&call.caller, fitted(call, state).await?)?,
         }))
     }
 
@@ -258,26 +256,24 @@ impl Inbound {
             key,
             once: (self.runs_once(call))
                 .then(|| call.capability_name().unwrap_or(call.path.as_str()).to_owned()),
-            exclusive: capability.is_some_and(|capability| capability.exclusive),
+            exclusive: call.capabilities().any(|capability| capability.exclusive),
             session: session.map(|id| (id, turn())),
             callback: callback(call)?,
-            is_preliminary: false,
+            role: Role::Main,
         };
         let preliminary = id.map(|id| Entry {
             scope: main.scope.clone(),
             key: Some(id),
             callback: main.callback.take(),
-            is_preliminary: true,
+            role: Role::Preliminary {
+                yields: is_declared && !stateful::is_deferred(&call.headers),
+            },
             once: None,
             exclusive: false,
             session: None,
             ..main
         });
-        Ok(Entries {
-            preliminary,
-            main,
-            can_spare_id: is_declared && !stateful::is_deferred(&call.headers),
-        })
+        Ok(Entries { preliminary, main })
     }
 
     /// A plan that `context.plan_before_execute` wants remembered.
@@ -311,6 +307,10 @@ impl Inbound {
         );
         Problem::refusal(Code::ContextLocked, detail).with_retry_after(Duration::from_secs(1))
     }
+}
+
+async fn fitted(call: &InboundCall, state: CallState) -> Result<Answer, Problem> {
+    Form::of(call.adapter, &call.operation, &call.headers).fit(state.into_answer()?).await
 }
 
 fn callback(call: &InboundCall) -> Result<Option<Callback>, Problem> {

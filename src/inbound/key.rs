@@ -9,7 +9,8 @@ use super::{Inbound, InboundCall};
 use crate::{
     adapters::{self, Operation},
     protocol::{
-        Code, Idempotency, Intent, KeyScope, KeySource, MessageId, Problem, headers, stateful,
+        Code, Idempotency, Intent, KeyScope, KeySource, MessageId, Problem, headers,
+        stateful::{self, unquoted},
     },
     store::{self, Details, RecordKey},
 };
@@ -51,8 +52,7 @@ impl Inbound {
     /// Whether `execute_once` applies.
     pub(super) fn runs_once(&self, call: &InboundCall) -> bool {
         call.intent == Some(Intent::Execute)
-            && (self.settings.context.execute_once
-                || call.capability().is_some_and(|c| c.execute_once))
+            && (self.settings.context.execute_once || call.capabilities().any(|c| c.execute_once))
     }
 
     /// `None` for a call that is not keyed.
@@ -64,12 +64,14 @@ impl Inbound {
         let Some(key) = &call.operation.key else { return Ok(None) };
         let (keyed, scope, id) = (Keyed::of(call, rules)?, call.scope(), call.message.as_str());
         let capability = call.capability_name().map(str::to_owned);
-        // A rehearsal is another call than the real thing. A declared key sees no other intent.
-        let intent = call.intent.filter(|intent| !(keyed.by_declared && intent.has_side_effect()));
-        let intent = intent.map_or("", Intent::as_str);
+        let meaning = |intent: Option<Intent>| {
+            format!("{}{}", key.fingerprint, intent.map_or("", Intent::as_str))
+        };
+        // A plan or a validation is the same only as its exact repeat, and uses up no declared key.
+        let rehearsal = call.intent.filter(|intent| !intent.has_side_effect());
         let by_id = RecordKey {
             name: RecordKey::name_of(&scope, id),
-            meaning: format!("{}{intent}", key.fingerprint),
+            meaning: meaning(call.intent),
             fingerprint: format_1_fingerprint(call, key.format_1.as_deref()),
             holder: keyed.by_declared.then(|| holder(&scope, &call.headers)),
             target: call.target.to_string(),
@@ -80,7 +82,8 @@ impl Inbound {
         let name = if keyed.by_declared {
             let whose = if rules.scope == Some(KeyScope::Agent) { "" } else { &scope };
             let value = key.declared.as_deref().unwrap_or(unquoted(id));
-            store::digest(&[whose, capability.as_deref().unwrap_or_default(), intent, value])
+            let rehearsed = rehearsal.map_or(String::new(), |_| meaning(rehearsal));
+            store::digest(&[whose, capability.as_deref().unwrap_or_default(), &rehearsed, value])
         } else if keyed.by_id {
             RecordKey::name_of(&scope, unquoted(id))
         } else {
@@ -98,8 +101,11 @@ impl Inbound {
             capability,
             ..Details::default()
         };
-        let within = if keyed.by_declared { rules.key_life() } else { by_id.within };
-        let main = RecordKey { name, within, details: Some(details), ..by_id.clone() };
+        let (within, meaning) = match keyed.by_declared {
+            true => (rules.key_life(), meaning(rehearsal)),
+            false => (by_id.within, meaning(call.intent)),
+        };
+        let main = RecordKey { name, within, meaning, details: Some(details), ..by_id.clone() };
         Ok(Some(Keys { main, id: has_two.then_some(by_id), is_declared: keyed.by_declared }))
     }
 }
@@ -135,17 +141,15 @@ impl Keyed {
                 let detail = "this capability needs a message id: send an Idempotency-Key header, the same on every try";
                 return Err(Problem::refusal(Code::IdempotencyKeyRequired, detail));
             }
+            Some(_) if operation.arguments.is_some() && operation.request_id.is_none() => {
+                let detail = "a tool call with no JSON-RPC id gets no result, and could not be resent: give it one";
+                return Err(Problem::refusal(Code::BadRequest, detail));
+            }
             Some(_) => true,
             None => rules.scope == Some(KeyScope::Agent) && !id.is_generated(),
         };
         Ok(Self { by_id, by_declared })
     }
-}
-
-/// The IETF's draft of `Idempotency-Key` writes its value in quotes.
-fn unquoted(id: &str) -> &str {
-    let inner = id.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-    inner.filter(|inner| !inner.is_empty()).unwrap_or(id)
 }
 
 /// Who may have the answer: this caller, with these credentials.

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::{Inbound, InboundCall};
 use crate::{
+    adapters::Form,
     protocol::{
         AgentName, Code, Delivered, MessageId, Problem, SessionId, excerpt, headers, stateful,
     },
@@ -59,7 +60,7 @@ impl Inbound {
 
     async fn result(&self, call: &InboundCall) -> Result<Response<Body>, Problem> {
         let (scope, message) = (&call.scope(), &call.message);
-        let mut answer = match self.store.call_state(scope, message).await? {
+        let answer = match self.store.call_state(scope, message).await? {
             Some(CallState::Running) => return Ok(pending(&self.name, message)),
             Some(state) => state.into_answer()?,
             None => {
@@ -71,6 +72,7 @@ impl Inbound {
                 return Err(Problem::refusal(Code::NotFound, detail));
             }
         };
+        let mut answer = Form::of(call.adapter, &call.operation, &call.headers).fit(answer).await?;
         // The answer to a HEAD states the length of a body that it does not have.
         answer.headers.insert(header::CONTENT_LENGTH, answer.body.len().into());
         if !answer.trailers.is_empty() || answer.body.is_empty() {

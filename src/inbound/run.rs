@@ -92,7 +92,7 @@ impl Run {
         reservation: Reservation,
         reply: Reply,
     ) -> Self {
-        let sensitive = call.capability().is_some_and(|capability| capability.sensitive);
+        let sensitive = call.capabilities().any(|capability| capability.sensitive);
         let mut run = Self {
             inbound: inbound.clone(),
             caller: call.caller.clone(),

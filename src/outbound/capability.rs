@@ -7,12 +7,13 @@ use http::{HeaderMap, HeaderValue, Request, Response, Uri};
 use percent_encoding::percent_decode_str;
 use tokio::time::Instant;
 
-use super::{Affinity, Destination, Outbound, Upstream, catalogue::Scope, pick::Instance};
+use super::{
+    Affinity, Destination, Outbound, Upstream, catalogue::Scope, key::BodyKey, pick::Instance,
+};
 use crate::{
-    adapters::{self, Operation},
     protocol::{
-        AgentName, Capability, Code, Idempotency, Problem, RoutePath, State, copied, excerpt,
-        headers, signature,
+        AgentName, Capability, Code, Idempotency, Problem, Profile, State, copied, excerpt,
+        headers, signature, stateful,
     },
     registry::Members,
     transport::Body,
@@ -36,14 +37,14 @@ struct Provider<'m> {
 impl Outbound {
     pub(super) async fn call_capability(&self, mut request: Request<Body>) -> Response<Body> {
         copied::forget(request.headers_mut(), &self.name);
+        // Tools share one path, so only the name tells them apart.
+        if let Ok(name) = HeaderValue::try_from(named_in(request.uri()).2.as_bytes()) {
+            request.headers_mut().insert(headers::CAPABILITY, name);
+        }
         let destination = match self.provider(&mut request).await {
             Ok(destination) => destination,
             Err(problem) => return self.refuse(problem),
         };
-        // MCP tools share one path, so only the name tells them apart.
-        if let Ok(name) = HeaderValue::try_from(named_in(request.uri()).2.as_bytes()) {
-            request.headers_mut().insert(headers::CAPABILITY, name);
-        }
         let provider = destination.agent.header();
         let mut response = self.call(destination, request).await;
         response.headers_mut().insert(headers::FROM, provider);
@@ -95,16 +96,30 @@ impl Outbound {
             providers.retain(is_listed);
         }
         let binds = named.is_none() && !equals.is_empty();
-        let declared = if binds { self.declared_key(request, &providers).await? } else { None };
-        let (message, life) = match &declared {
-            Some((key, life)) => (Some(key), Idempotency::WITHIN.max(*life)),
-            None => (message, Idempotency::WITHIN),
-        };
+        let mut in_body = BodyKey::default();
+        if let Some((provider, (instance, capability))) =
+            providers.first().and_then(|first| Some((first, first.best()?)))
+            && let Some(profile) = instance.record.profile.as_ref().filter(|_| binds)
+        {
+            let target = destination(&provider.agent.name, &path_below(capability, below)?)?.target;
+            in_body = self.key_in_body(request, &target, profile, capability).await?;
+        }
+        let (key, life) =
+            in_body.declared.map_or((None, Duration::ZERO), |(key, life)| (Some(key), life));
+        let as_sent = key.as_ref().or(message).or(in_body.message_id.as_ref());
+        let as_sent = as_sent.map(|key| String::from_utf8_lossy(key.as_bytes()));
+        let message = as_sent.as_deref().map(stateful::unquoted);
         let mut provider = self.choose(&providers, &ours, message);
-        if let Some((chosen, message)) = provider.zip(message).filter(|_| binds) {
-            let id = String::from_utf8_lossy(message.as_bytes());
-            let entry = ["provider", &scope.to_string(), &name, &id];
-            let first = self.store.bind_affinity(&entry, chosen.agent.name.as_str(), life).await?;
+        if let Some((chosen, as_sent)) = provider.zip(as_sent.as_deref()).filter(|_| binds) {
+            let (scope, mut first) = (scope.to_string(), chosen.agent.name.to_string());
+            // An older sidecar knows an id by its quotes too.
+            let mut keys = vec![as_sent, stateful::unquoted(as_sent)];
+            keys.dedup();
+            for key in keys {
+                let entry = ["provider", &scope, &name, key];
+                first =
+                    self.store.bind_affinity(&entry, &first, life.max(Idempotency::WITHIN)).await?;
+            }
             let same = providers.iter().find(|provider| provider.agent.name.as_str() == first);
             provider = Some(same.ok_or_else(|| gone(&first, &name))?);
         }
@@ -112,62 +127,16 @@ impl Outbound {
             .and_then(|provider| Some((provider, provider.best()?.1)))
             .ok_or_else(|| not_found(&name, &scope, &agents))?;
 
-        let base = capability.call_path();
-        let path = match below {
-            "" | "/" => base.clone(),
-            _ if capability.is_subtree() => format!("{}{below}", base.trim_end_matches('/')),
-            _ => {
-                let detail = format!(
-                    "capability {} has no paths below it: call {PREFIX}{spelled}",
-                    excerpt(&name)
-                );
-                return Err(Problem::refusal(Code::CapabilityNotFound, detail));
-            }
-        };
+        let path = path_below(capability, below)?;
         // During a rollout, some replicas may lack the capability or have it at another path.
         let able = provider.instances.iter().filter(|(_, theirs)| theirs.path == capability.path);
-        let able: Vec<_> = able.map(|(instance, _)| instance.record.instance_id.clone()).collect();
-        let all = able.len() == provider.agent.instances.len();
-        let affinity = if all { Affinity::Any } else { Affinity::Only(able) };
+        let affinity = match able.clone().count() == provider.agent.instances.len() {
+            true => Affinity::Any,
+            false => Affinity::Only(
+                able.map(|(instance, _)| instance.record.instance_id.clone()).collect(),
+            ),
+        };
         Ok(Destination { affinity, ..destination(&provider.agent.name, &path)? })
-    }
-
-    /// The key that one of `providers` finds in the arguments, and how long it remembers that. A
-    /// call that lacks it is the receiver's to refuse.
-    async fn declared_key(
-        &self,
-        request: &mut Request<Body>,
-        providers: &[Provider<'_>],
-    ) -> Result<Option<(HeaderValue, Duration)>, Problem> {
-        let declared = providers.iter().find_map(|provider| {
-            let (instance, capability) = provider.best()?;
-            let profile = instance.record.profile.as_ref()?;
-            let rules = profile.idempotency_of(Some(capability));
-            rules.key.as_ref()?.is_in_body().then_some((profile, rules))
-        });
-        let declared =
-            declared.filter(|_| adapters::framing(request.method(), request.headers()).is_none());
-        let Some((profile, rules)) = declared.filter(|_| !request.method().is_safe()) else {
-            return Ok(None);
-        };
-        // An envelope's payload is in memory already, within the same budget.
-        let mut payload = match request.body_mut().take_whole() {
-            Some(bytes) => bytes.into(),
-            None => {
-                self.envelopes
-                    .read(std::mem::replace(request.body_mut(), Body::empty()), "capability")
-                    .await?
-            }
-        };
-        *request.body_mut() = payload.body();
-        let Some(target) = request.uri().path_and_query() else { return Ok(None) };
-        let (method, fields, path) =
-            (request.method(), request.headers(), &RoutePath::parse(target.path())?);
-        let read =
-            adapters::Request { method, target, path, fields, body: payload.bytes(), profile };
-        let (mut operation, life) = (Operation::default(), rules.key_life());
-        let _ = adapters::identify(adapters::PLAIN, read, profile, &mut operation, rules.key).await;
-        Ok(operation.key.and_then(|key| Some((key.declared?.try_into().ok()?, life))))
     }
 
     /// Picks among equals. Sessions and keys belong to one agent, so for a call that has either,
@@ -176,16 +145,18 @@ impl Outbound {
         &self,
         providers: &'o [Provider<'m>],
         ours: &HeaderMap,
-        message: Option<&HeaderValue>,
+        message: Option<&str>,
     ) -> Option<&'o Provider<'m>> {
         if let [only] = providers {
             return Some(only);
         }
         // A session's first turn has no id yet, so all of a caller's sessions go to one agent.
-        let pinned = ours.get(headers::SESSION_ID).map(|_| &self.from).or(message);
-        let key = pinned.or(ours.get(headers::CONTEXT_ID));
-        let key = key
-            .map_or_else(|| fastrand::u64(..).to_be_bytes().into(), |key| key.as_bytes().to_vec());
+        let pinned = ours
+            .get(headers::SESSION_ID)
+            .map(|_| self.from.as_bytes())
+            .or(message.map(str::as_bytes));
+        let key = pinned.or(ours.get(headers::CONTEXT_ID).map(HeaderValue::as_bytes));
+        let key = key.map_or_else(|| fastrand::u64(..).to_be_bytes().into(), <[u8]>::to_vec);
         providers.iter().max_by_key(|provider| {
             let health =
                 provider.best().filter(|_| pinned.is_none()).map(|(best, _)| standing(best));
@@ -199,9 +170,14 @@ impl Outbound {
 
 impl<'m> Provider<'m> {
     fn of(agent: &'m Members<Upstream>, name: &str, scope: &Scope) -> Option<Self> {
+        // Replicas mostly share one profile, which is then searched once.
+        let mut last: Option<(&Arc<Profile>, Option<&Capability>)> = None;
         let offering = |instance: &'m Instance| {
-            let profile = instance.record.profile.as_deref().filter(|p| scope.holds(p))?;
-            Some((instance, profile.capability_named(name)?))
+            let profile = instance.record.profile.as_ref()?;
+            last.take_if(|(known, _)| !Arc::ptr_eq(known, profile));
+            let search =
+                || (profile, profile.capability_named(name).filter(|_| scope.holds(profile)));
+            Some((instance, last.get_or_insert_with(search).1?))
         };
         let instances: Vec<_> = agent.instances.iter().filter_map(offering).collect();
         (!instances.is_empty()).then_some(Self { agent, instances })
@@ -209,6 +185,20 @@ impl<'m> Provider<'m> {
 
     fn best(&self) -> Option<(&'m Instance, &'m Capability)> {
         self.instances.iter().copied().min_by_key(|(instance, _)| standing(instance))
+    }
+}
+
+/// The path to call, given what follows the capability's name on the route.
+fn path_below(capability: &Capability, below: &str) -> Result<String, Problem> {
+    let (base, name) = (capability.call_path(), &capability.name);
+    match below {
+        "" | "/" => Ok(base),
+        _ if capability.is_subtree() => Ok(format!("{}{below}", base.trim_end_matches('/'))),
+        _ => {
+            let detail =
+                format!("capability {} has no paths below it: call {PREFIX}{name}", excerpt(name));
+            Err(Problem::refusal(Code::CapabilityNotFound, detail))
+        }
     }
 }
 

@@ -1,8 +1,11 @@
 //! `/v1/agents`: who is there, what they offer and how they are, as this sidecar sees it.
 
-use std::{collections::HashSet, fmt};
+use std::{borrow::Cow, collections::HashSet, convert::Infallible, fmt, sync::Arc};
 
+use futures_util::{StreamExt, stream};
 use http::{HeaderMap, Request, Response};
+use http_body::Frame;
+use http_body_util::StreamBody;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -10,7 +13,7 @@ use super::{Outbound, Upstream, pick::Instance};
 use crate::{
     protocol::{AgentName, Code, Problem, Profile, excerpt, headers},
     registry::{Members, Record},
-    transport::{Body, json_response},
+    transport::{Body, json_response, offload},
 };
 
 pub const PATH: &str = "/v1/agents";
@@ -86,18 +89,43 @@ impl Outbound {
                     format!("no instance of {name} is registered: GET {PATH} lists the agents");
                 return Err(Problem::refusal(Code::AgentNotFound, detail));
             }
-            return Ok(json_response(&entry(&agent, &overall(&agent))));
+            return Ok(offload(size(&agent), move || {
+                json_response(&entry(&agent, &overall(&agent)))
+            })
+            .await);
         }
-        let listed = |agent: &Members<Upstream>| {
-            let profile = overall(agent);
+        let agents = self.directory.namespace(&scope.namespace).await?;
+        let mut response = json_response(&());
+        *response.body_mut() = listing(agents, scope, capability.map(Cow::into_owned));
+        Ok(response)
+    }
+}
+
+/// Written an agent at a time as the caller reads, since the whole can be larger than a sidecar.
+fn listing(agents: Vec<Arc<Members<Upstream>>>, scope: Scope, capability: Option<String>) -> Body {
+    let (end, filter) =
+        (format!("],\"namespace\":{}}}\n", json!(scope.namespace)), Arc::new((scope, capability)));
+    let entries = stream::iter(agents).filter_map(move |agent| {
+        let filter = filter.clone();
+        offload(size(&agent), move || {
+            let ((scope, capability), profile) = (&*filter, overall(&agent));
             let offers =
                 capability.as_ref().is_none_or(|name| profile.capability_named(name).is_some());
-            (offers && scope.holds(&profile)).then(|| entry(agent, &profile))
-        };
-        let agents = self.directory.namespace(&scope.namespace).await?;
-        let agents: Vec<_> = agents.iter().filter_map(|agent| listed(agent)).collect();
-        Ok(json_response(&json!({"namespace": scope.namespace, "agents": agents})))
-    }
+            (offers && scope.holds(&profile)).then(|| entry(&agent, &profile).to_string())
+        })
+    });
+    let entries = entries
+        .enumerate()
+        .map(|(index, entry)| if index == 0 { entry } else { format!(",{entry}") });
+    let parts =
+        stream::iter(["{\"agents\":[".to_owned()]).chain(entries).chain(stream::iter([end]));
+    Body::wrap(StreamBody::new(parts.map(|part| Ok::<_, Infallible>(Frame::data(part.into())))))
+}
+
+/// Roughly how many bytes an agent's entry has.
+fn size(agent: &Members<Upstream>) -> usize {
+    let profiles = agent.instances.iter().flat_map(|instance| &instance.record.profile);
+    512 * (agent.instances.len() + profiles.map(|profile| profile.listed().len()).sum::<usize>())
 }
 
 fn entry(agent: &Members<Upstream>, profile: &Profile) -> Value {

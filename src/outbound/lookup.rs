@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use http::{HeaderMap, Method, Request, Response, request, uri::PathAndQuery};
+use http::{HeaderMap, Method, Request, Response, header, request, uri::PathAndQuery};
 use percent_encoding::percent_decode_str;
 
 use super::{Affinity, Destination, Outbound};
@@ -93,7 +93,7 @@ impl Outbound {
         let (route, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
         let unknown = || {
             let detail = format!(
-                "the sidecar has no route {} {}: use GET or DELETE {SESSIONS_ROUTE}<agent>/<id> or {calls}<agent>/<id>, \
+                "the sidecar has no route {} {}: use GET or DELETE {SESSIONS_ROUTE}<agent>/<id> or {calls}<agent>/<message id>, \
                  GET {SESSIONS_ROUTE}<agent>/<id>/replay, GET {calls}<agent>?state=unknown, or POST {calls}<agent>/<id>/settle",
                 head.method,
                 excerpt(route),
@@ -128,7 +128,12 @@ impl Outbound {
             }
             (_, None) => None,
         };
-        for name in [headers::TRACEPARENT, headers::CONTEXT_ID, headers::TIMEOUT_MS] {
+        for name in [
+            headers::TRACEPARENT,
+            headers::CONTEXT_ID,
+            headers::TIMEOUT_MS,
+            header::ACCEPT_ENCODING,
+        ] {
             fields.extend(head.headers.get(&name).map(|value| (name, value.clone())));
         }
         head.headers = fields;

@@ -11,6 +11,7 @@ mod capability;
 mod catalogue;
 mod classify;
 mod envelope;
+mod key;
 mod lookup;
 mod options;
 mod owner;

@@ -75,6 +75,12 @@ pub fn is_deferred(fields: &HeaderMap) -> bool {
     prefers_async(fields) || fields.contains_key(headers::CALLBACK)
 }
 
+/// The IETF's draft of `Idempotency-Key` writes its value in quotes.
+pub fn unquoted(id: &str) -> &str {
+    let inner = id.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    inner.filter(|inner| !inner.is_empty()).unwrap_or(id)
+}
+
 pub fn is_lookup(path: &RoutePath) -> bool {
     matches!(path.as_str(), SESSION_PATH | REPLAY_PATH | CALL_PATH | OWNER_PATH)
 }

@@ -33,8 +33,18 @@ pub struct Entry {
     pub session: Option<(SessionId, Turn)>,
     /// Post a keyed call's result to the caller.
     pub callback: Option<Callback>,
-    /// The call is yet to be admitted under another key, where it will meet the context's rules.
-    pub is_preliminary: bool,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Main,
+    /// For the message id of a call that is yet to be admitted under another key, where it will
+    /// meet the context's rules. If it `yields`, an earlier record of the id that has no answer for
+    /// it does not count, provided that a declared key stood behind that record too.
+    Preliminary {
+        yields: bool,
+    },
 }
 
 pub enum Admission {
@@ -43,6 +53,7 @@ pub enum Admission {
     Duplicate(CallState),
     /// Another call came before with this key.
     Reused,
+    Yielded,
     ExecutedInContext,
     ContextLocked,
 }
@@ -83,7 +94,9 @@ impl Store {
                 Admission::Granted(Box::new(Reservation::new(self.clone(), held, turn)))
             }
             Some(Refusal::Recorded) => match earlier {
-                Some((key, reads, redirect)) => compare(key, &reads, redirect, &replies),
+                Some((key, reads, redirect)) => {
+                    compare(key, entry.role, &reads, redirect, &replies)
+                }
                 None => Admission::Duplicate(CallState::Unknown),
             },
             Some(Refusal::Once) => Admission::ExecutedInContext,
@@ -152,7 +165,7 @@ impl Store {
                 tests.push((Refusal::QueueFull, (self.callback_queue(), room)));
             }
         }
-        if !entry.is_preliminary {
+        if entry.role == Role::Main {
             tests.push((Refusal::Locked, (self.lock(entry.context), Test::Absent)));
         }
         if !held.records.is_empty() || held.lock.is_some() {
@@ -192,16 +205,23 @@ impl Store {
 }
 
 /// What a call is to the one that came before it with its key.
-fn compare(key: &RecordKey, reads: &CallReads, redirect: Slot, replies: &Replies) -> Admission {
+fn compare(
+    key: &RecordKey,
+    role: Role,
+    reads: &CallReads,
+    redirect: Slot,
+    replies: &Replies,
+) -> Admission {
     if let Some(redirect) = replies.value(redirect).and_then(Answer::decode) {
         return Admission::Duplicate(CallState::Answered(Box::new(redirect)));
     }
     let record = replies.record::<Record>(reads.record);
-    if record.as_ref().is_some_and(|record| !record.is_for(key)) {
-        return Admission::Reused;
-    }
+    let is_reused = record.as_ref().is_some_and(|record| !record.is_for(key));
     let holder = record.and_then(|record| record.holder);
+    let yields = role == Role::Preliminary { yields: true } && holder.is_some();
     Admission::Duplicate(match reads.state(replies).unwrap_or(CallState::Unknown) {
+        state if yields && (is_reused || state == CallState::Unknown) => return Admission::Yielded,
+        _ if is_reused => return Admission::Reused,
         CallState::Answered(answer) if holder.is_some() && holder != key.holder => {
             CallState::Executed(answer.status.as_u16())
         }

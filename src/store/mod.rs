@@ -31,7 +31,7 @@ use std::sync::Arc;
 use tokio::sync::Notify;
 
 pub use self::{
-    admission::{Admission, Entry},
+    admission::{Admission, Entry, Role},
     answer::Answer,
     batch::Review,
     callbacks::{Callback, Due, GrantState},

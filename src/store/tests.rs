@@ -129,7 +129,7 @@ fn call(id: &str) -> Entry {
         exclusive: false,
         session: None,
         callback: None,
-        is_preliminary: false,
+        role: Role::Main,
     }
 }
 

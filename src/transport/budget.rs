@@ -18,6 +18,8 @@ use tokio::sync::{Mutex as Queue, Notify, OwnedMutexGuard};
 /// The part of a budget that any party may hold even when nothing is free.
 const GUARANTEED: usize = 128;
 
+const MODEST: usize = 16;
+
 pub struct Budget {
     size: usize,
     names: RandomState,
@@ -93,6 +95,8 @@ impl Share {
     pub async fn grow(&mut self, amount: usize) {
         let budget = self.budget.clone();
         let queue = budget.ledger.lock().parties.get(&self.party).map(|party| party.queue.clone());
+        // A modest request does not wait behind a large one, which may be waiting for long.
+        let queue = queue.filter(|_| amount > budget.size / MODEST);
         let is_first = queue.as_ref().is_none_or(|queue| queue.try_lock().is_ok());
         if (is_first || self.held > 0) && self.cover(amount) {
             return;

@@ -119,13 +119,50 @@ async fn an_async_duplicate_with_another_id_polls_its_own_for_the_first_answer()
 #[tokio::test]
 async fn among_equal_agents_a_key_always_meets_the_same_one() {
     let (mesh, agent) = tokio::join!(Mesh::start(), Scripted::start());
-    let profile = json!({"capabilities": [{"name": "pay", "idempotency": {"key": ["/id"]}}]});
+    let profile = json!({"capabilities": [{"name": "pay", "idempotency": {"key": ["/id"]}}, {"name": "ship"}, {"name": "ask", "protocol": "a2a"}]});
     let bank = |name| mesh.sidecar(name).agent(agent.port).profile(profile.clone()).start();
-    let equals = json!({"routing": {"equals": {"pay": ["demo/north", "demo/south"]}}});
+    let equals =
+        json!({"routing": {"equals": {"pay": ["demo/*"], "ship": ["demo/*"], "ask": ["demo/*"]}}});
     let (_north, _south, caller) =
         tokio::join!(bank("north"), bank("south"), mesh.sidecar("caller").settings(equals).start());
     for id in (1..=8).cycle().take(32) {
         assert_eq!(run_of(caller.post("/capabilities/pay").json(&json!({"id": id}))).await, id);
+    }
+    for id in 9..=16 {
+        for key in [format!("{id}"), format!("\"{id}\"")] {
+            assert_eq!(
+                run_of(caller.post("/capabilities/ship").header("idempotency-key", key)).await,
+                id
+            );
+        }
+    }
+    let message = json!({"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": {"messageId": "m"}}});
+    for _ in 0..16 {
+        assert_eq!(run_of(caller.post("/capabilities/ask").json(&message)).await, 17);
+    }
+    assert_eq!(agent.count(), 17);
+}
+
+#[tokio::test]
+async fn a_key_that_is_declared_later_or_on_a_wider_path_still_holds() {
+    let rig = Replicas::start().await;
+    let pay =
+        || rig.send("/pay", "m").header("agent-reach-intent", "execute").json(&json!({"id": 1}));
+    assert_eq!(run_of(pay()).await, 1);
+    let profile = json!({"capabilities": [
+        {"name": "all", "path": "/*", "idempotency": {"key": ["/id"]}}, {"name": "look", "effect": "read"},
+    ]});
+    for worker in &rig.workers {
+        worker.request(http::Method::PUT, "/v1/profile").json(&profile).answer().await.ok();
+    }
+    assert_eq!(run_of(pay()).await, 1);
+    pay().json(&json!({"id": 2})).answer().await.problem(409, "message_id_reused");
+    for _ in 0..2 {
+        assert_eq!(run_of(post(&rig.caller, "/LOOK", json!({"id": 3}))).await, 2);
+    }
+    for (amount, intent, run) in [(1, "validate", 3), (2, "validate", 4), (2, "execute", 5)] {
+        let call = post(&rig.caller, "/pay", json!({"id": 4, "amount": amount}));
+        assert_eq!(run_of(call.header("agent-reach-intent", intent)).await, run);
     }
 }
 

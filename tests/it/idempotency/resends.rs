@@ -76,6 +76,7 @@ async fn a_redirect_passes_the_key_on_and_an_encoding_is_undone() {
             (coding, coding.is_none())
         );
     }
+    assert_eq!(worker.get("/v1/calls/worker/m").answer().await.ok().text(), "receipt");
     assert_eq!(agent.count(), 2);
 }
 
