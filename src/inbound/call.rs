@@ -64,7 +64,9 @@ impl InboundCall {
             return profile.idempotency_of(None);
         }
         let mut rules = self.capabilities().map(|each| profile.idempotency_of(Some(each)));
-        rules.find(|rules| rules.key.is_some()).unwrap_or_else(|| profile.idempotency_of(self.capability()))
+        rules
+            .find(|rules| rules.key.is_some())
+            .unwrap_or_else(|| profile.idempotency_of(self.capability()))
     }
 
     /// A tool has the same before and after it is listed.

@@ -4,8 +4,8 @@
 mod agent;
 mod batch;
 mod body;
-mod early_answer;
 mod budget;
+mod early_answer;
 mod error;
 mod event_stream;
 mod grpc_health;

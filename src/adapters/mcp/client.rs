@@ -46,6 +46,9 @@ pub enum Failure {
     Rpc(Value),
     #[error("it answered {0} with no JSON-RPC result")]
     Refused(StatusCode),
+    /// A tool call failed with this 4xx, which says that nothing happened.
+    #[error("{1}")]
+    Declined(StatusCode, String),
     #[error("{0}")]
     Malformed(String),
 }
@@ -72,8 +75,12 @@ pub async fn call_tool(
     let (request, mirrors) = offload(arguments.len(), move || write(arguments)).await;
     mirrors.iter().for_each(|(name, text)| client.set(name, text));
     let result = client.exchange(request).await;
+    let status = client.last_status;
     client.close().await;
-    result
+    result.map_err(|failure| match status.is_client_error() {
+        true => Failure::Declined(status, failure.to_string()),
+        false => failure,
+    })
 }
 
 #[derive(Serialize)]
@@ -105,13 +112,21 @@ pub struct Client {
     fields: HeaderMap,
     is_stateless: bool,
     last_id: u64,
+    /// Of the answer to the last request, once that has come.
+    last_status: StatusCode,
 }
 
 impl Client {
     pub async fn open(agent: &AgentClient, path: &str, fields: HeaderMap) -> Result<Self, Failure> {
         let target = path.parse().map_err(|_| Failure::Malformed("that is not a path".into()))?;
-        let mut client =
-            Self { agent: agent.clone(), target, fields, is_stateless: true, last_id: 0 };
+        let mut client = Self {
+            agent: agent.clone(),
+            target,
+            fields,
+            is_stateless: true,
+            last_id: 0,
+            last_status: StatusCode::OK,
+        };
         client.set("content-type", "application/json");
         client.set("accept", "application/json, text/event-stream");
         client.set(VERSION_HEADER, STATELESS);
@@ -184,7 +199,9 @@ impl Client {
     }
 
     async fn exchange(&mut self, request: Bytes) -> Result<Box<RawValue>, Failure> {
+        self.last_status = StatusCode::OK;
         let response = self.send(Method::POST, request).await?;
+        self.last_status = response.status();
         if let Some(id) = response.headers().get(SESSION_HEADER) {
             self.fields.entry(SESSION_HEADER).or_insert(id.clone());
         }

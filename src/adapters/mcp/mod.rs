@@ -158,7 +158,13 @@ impl Adapter for Mcp {
                     let detail = format!("the tool {} failed: {failure}", tool.name);
                     let problem =
                         Problem::new(Code::AgentFailed, detail).with_delivered(Delivered::Yes);
-                    let Failure::Rpc(error) = failure else { return Ok(problem.into_response()) };
+                    let error = match failure {
+                        Failure::Rpc(error) => error,
+                        Failure::Declined(status, _) => {
+                            return Ok(problem.with_status(status).into_response());
+                        }
+                        _ => return Ok(problem.into_response()),
+                    };
                     // With the server's own error, by which a keyed call is concluded.
                     let mut body = serde_json::json!(problem);
                     (body["jsonrpc"], body["id"], body["error"]) = ("2.0".into(), ().into(), error);

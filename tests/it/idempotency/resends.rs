@@ -190,3 +190,22 @@ async fn a_caller_that_stops_reading_loses_its_lock() {
     eventually("the lock is free", async || call("/status").answer().await.status == 200).await;
     unread.bytes().await.unwrap_err();
 }
+
+#[tokio::test]
+async fn a_servers_4xx_frees_the_key_of_a_call_with_bare_arguments() {
+    let agent = Agent::start(async |call: Call| {
+        let request: Value = serde_json::from_slice(&call.body).unwrap_or_default();
+        if request["method"] == "tools/call" && call.header("x-turn") == Some("1") {
+            return reply(429, "slow down");
+        }
+        let result = json!({"protocolVersion": "2025-11-25", "tools": [{"name": "pay"}]});
+        reply_json(200, json!({"jsonrpc": "2.0", "id": request["id"], "result": result}))
+    });
+    let (mesh, agent) = tokio::join!(Mesh::start(), agent);
+    let tools =
+        mesh.sidecar("worker").agent(agent.port).settings(json!({"agent": {"mcp_path": "/mcp"}}));
+    let tools = tools.profile(json!({"idempotency": {"key": "arguments"}})).start().await;
+    let pay = |turn: u16| tools.post("/capabilities/pay").header("x-turn", turn).answer();
+    pay(1).await.problem(429, "agent_failed");
+    assert_eq!(pay(2).await.ok().header("agent-reach-replayed"), None);
+}
