@@ -245,7 +245,8 @@ impl Run {
         let not_kept = self.answered(&head, None).await;
         if shape == Shape::Stream {
             self.reservation.settle(&not_kept).await;
-            if self.reservation.is_spent() {
+            // An answer that is all head must end with its head, or gRPC finds no status in it.
+            if self.reservation.is_spent() || capture.ended {
                 return self.finish(&not_kept).await.send(Ok(Response::from_parts(head, body)));
             }
         }
