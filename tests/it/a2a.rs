@@ -285,3 +285,32 @@ async fn a_malformed_request_gets_the_servers_own_error() {
         );
     }
 }
+
+#[tokio::test]
+async fn with_no_key_a_client_may_use_its_message_ids_again() {
+    let (mesh, agent) =
+        tokio::join!(Mesh::start(), PythonAgent::start("tests/agents/a2a_agent.py", &[]));
+    let asker = mesh.sidecar("asker").agent(agent.port);
+    let asker = asker.profile(json!({"idempotency": {"key": "none"}})).start().await;
+    let content = json!({"messageId": "same", "role": "ROLE_USER", "parts": [{"text": "hi"}]});
+    let (rpc, rest) = (message(json!(1), content.clone()), json!({"message": content}));
+    let ways =
+        [("/", &rpc), ("/", &rpc), ("/rest/message:send", &rest), ("/rest/message:stream", &rest)];
+    for (before, (path, body)) in ways.into_iter().enumerate() {
+        let request = asker.post(&format!("/agents/asker{path}")).header("a2a-version", "1.0");
+        let answer = request.json(body).answer().await.ok().text();
+        assert!(answer.contains(&format!("demo/asker {}", before + 1)), "{answer}");
+    }
+}
+
+#[tokio::test]
+async fn reach_call_shows_a_refusal_that_comes_with_200() {
+    let (mesh, agent) = tokio::join!(Mesh::start(), cardless());
+    let profile = json!({"auth": {"required_claims": ["partner"]}});
+    let asker = mesh.sidecar("asker").agent(agent.port).profile(profile).start().await;
+    let body = message(json!(1), json!({"messageId": "m"})).to_string();
+    let mut call = reach_command(&["call", "--route", "asker", "/rpc", "--body", &body]);
+    call.env("AGENT_REACH_URL", asker.url(""));
+    let said = run(call).await.failed();
+    assert!(said.contains("forbidden (403, not delivered)") && said.contains("partner"), "{said}");
+}

@@ -127,11 +127,8 @@ async fn a_denied_tool_is_never_reached() {
     ] {
         refused(post(&caller, body).answer().await, 400, "bad_request");
     }
-    refused(
-        post(&caller, wipe.clone()).header("mcp-name", "add").answer().await,
-        400,
-        "bad_request",
-    );
+    let mismatch = post(&caller, wipe.clone()).header("mcp-name", "add").answer().await;
+    assert_eq!(mismatch.problem(400, "bad_request")["error"]["code"], -32020);
     post(&caller, wipe.replace("wipe", "Wipe")).answer().await.rpc_error("capability_not_found");
     refused(post(&caller, wipe.clone() + &" ".repeat(64 << 10)).answer().await, 413, "too_large");
     let is_wipe = |call: &Call| String::from_utf8_lossy(&call.body).to_lowercase().contains("wipe");

@@ -48,6 +48,9 @@ const READS: [&str; 18] = [
 /// The requests whose result may be a task, or a state to echo.
 const CREATE: [&str; 3] = [TOOL_CALL, "prompts/get", "resources/read"];
 
+/// How a refusal begins if a header does not repeat what the body says.
+pub const MISMATCH: &str = "bad MCP request: header ";
+
 pub struct Mcp;
 
 impl Classifier for Mcp {
@@ -327,7 +330,8 @@ mod tests {
             ("mcp-method", "ping"),
             ("mcp-name", "add"),
         ] {
-            assert!(with(name, value).is_err(), "{name}: {value}");
+            let is_mismatch = with(name, value).unwrap_err().detail.starts_with(MISMATCH);
+            assert_eq!(is_mismatch, name.starts_with("mcp-"), "{name}: {value}");
         }
         let (target, path) =
             (&"/".parse().unwrap(), &crate::protocol::RoutePath::parse("/").unwrap());

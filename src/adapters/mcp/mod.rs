@@ -35,6 +35,8 @@ use crate::{
 /// The error by which a server asks that the user first visit a URL.
 const URL_ELICITATION_REQUIRED: i64 = -32042;
 
+const HEADER_MISMATCH: i32 = -32020;
+
 impl Adapter for Mcp {
     fn session_header(&self) -> Option<HeaderName> {
         Some(SESSION_HEADER)
@@ -57,8 +59,9 @@ impl Adapter for Mcp {
             message.raw("jsonrpc").and(jsonrpc::id(&message))
         };
         let id = refused.operation.request_id.clone().or_else(unread);
-        let mut body =
-            jsonrpc::error(id.as_deref(), jsonrpc::code(problem), problem, json!(problem));
+        let is_mismatch = problem.detail.starts_with(classify::MISMATCH);
+        let code = if is_mismatch { HEADER_MISMATCH } else { jsonrpc::code(problem) };
+        let mut body = jsonrpc::error(id.as_deref(), code, problem, json!(problem));
         // A client of the older transport takes no events here, and reads no answer to a POST.
         if id.is_some()
             && takes_events
