@@ -79,12 +79,13 @@ impl Inbound {
     pub async fn count_unknown(self: Arc<Self>) {
         let help =
             "Keyed calls to this agent whose outcome is unknown, and which nobody has settled.";
+        let gauge = self.metrics.gauge("reach_unknown_outcomes", help, &[]);
         loop {
             tokio::time::sleep(COUNT_EVERY).await;
             // That the store is away is logged by whatever needs it.
             if let Ok(calls) = self.store.unsettled(Selection::default()).await {
                 let unknown = calls.iter().filter(|call| !call.is_running).count();
-                self.metrics.gauge("reach_unknown_outcomes", help, &[]).set(unknown as f64);
+                gauge.set(unknown as f64);
             }
         }
     }
