@@ -14,6 +14,14 @@ pub struct Key {
     pub id: String,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// A POST with a message id, in a session.
+    Plain,
+    /// An MCP tool call with no header of the mesh's. Its key is one of its arguments.
+    Tool,
+}
+
 /// A line of the ledger, which is also the agent's answer.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Execution {
@@ -34,8 +42,16 @@ pub struct Message {
 
 #[derive(Clone)]
 pub enum Heard {
-    Success { execution: Execution, session: String },
-    Failure { code: String, undelivered: bool },
+    Success {
+        execution: Execution,
+        session: String,
+    },
+    Failure {
+        code: String,
+        undelivered: bool,
+    },
+    /// A success that its client cannot use, such as one under another request's JSON-RPC id.
+    Garbled(String),
 }
 
 /// A turn, and the session that showed it to its caller.
@@ -56,6 +72,25 @@ pub enum Violation {
     SuccessNotInLedger(Key),
     UndeliveredButExecuted(Key),
     InAnothersSession(Key),
+    Garbled(Key, String),
+}
+
+impl Kind {
+    pub const ALL: [Self; 2] = [Self::Plain, Self::Tool];
+
+    /// What the ids of such calls begin with.
+    pub fn prefix(self) -> &'static str {
+        match self {
+            Self::Plain => "message-",
+            Self::Tool => "order-",
+        }
+    }
+}
+
+impl Key {
+    pub fn kind(&self) -> Kind {
+        if self.id.starts_with(Kind::Tool.prefix()) { Kind::Tool } else { Kind::Plain }
+    }
 }
 
 impl History {
@@ -83,6 +118,11 @@ impl History {
             if sessions.any(|session| *session != message.session) {
                 found.push(Violation::InAnothersSession(key()));
             }
+            for heard in &message.heard {
+                if let Heard::Garbled(answer) = heard {
+                    found.push(Violation::Garbled(key(), answer.clone()));
+                }
+            }
         }
         let own: HashSet<_> = self.calls.iter().map(|call| (&call.key, &call.session)).collect();
         let strays = self.turns.iter().filter(|turn| !own.contains(&(&turn.key, &turn.session)));
@@ -90,9 +130,9 @@ impl History {
         found
     }
 
-    pub fn share_succeeded(&self) -> f64 {
-        self.patient().filter(|call| call.succeeded()).count() as f64
-            / self.patient().count() as f64
+    pub fn percent_succeeded(&self) -> f64 {
+        let succeeded = self.patient().filter(|call| call.succeeded()).count();
+        100. * succeeded as f64 / self.patient().count() as f64
     }
 
     fn patient(&self) -> impl Iterator<Item = &Message> {
@@ -102,13 +142,33 @@ impl History {
 
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (calls, share) = (self.patient().count(), 100. * self.share_succeeded());
-        let failed = || self.patient().filter(|call| !call.succeeded());
-        writeln!(f, "{calls} calls: {} succeeded ({share:.2}%)", calls - failed().count())?;
-        writeln!(f, "the others ended in {:?}", tally(failed().flat_map(|c| c.heard.last())))?;
-        writeln!(f, "all answers: {:?}", tally(self.calls.iter().flat_map(|call| &call.heard)))?;
+        writeln!(
+            f,
+            "{} calls: {:.3}% succeeded",
+            self.patient().count(),
+            self.percent_succeeded()
+        )?;
+        let executed: HashSet<_> = self.ledger.iter().map(|execution| &execution.key).collect();
+        for kind in Kind::ALL {
+            let calls = || self.patient().filter(|call| call.key.kind() == kind);
+            let failed = || calls().filter(|call| !call.succeeded());
+            let ran = failed().filter(|call| executed.contains(&call.key)).count();
+            writeln!(
+                f,
+                "{} {kind:?}: {} failed, of which {ran} ran",
+                calls().count(),
+                failed().count()
+            )?;
+            writeln!(
+                f,
+                "  they ended in {:?}",
+                tally(failed().flat_map(|call| call.heard.last()))
+            )?;
+            writeln!(f, "  all answers: {:?}", tally(calls().flat_map(|call| &call.heard)))?;
+        }
         let undelivered = self.calls.iter().filter(|call| call.is_undelivered()).count();
-        let (hasty, ledger) = (self.calls.len() - calls, self.ledger.len());
+        let (hasty, ledger) =
+            (self.calls.iter().filter(|call| call.hasty).count(), self.ledger.len());
         writeln!(f, "{hasty} hasty calls more; {undelivered} ids heard only `delivered: no`")?;
         writeln!(f, "{ledger} executions and {} turns checked", self.turns.len())?;
         let violations = self.violations();
@@ -131,13 +191,14 @@ impl Heard {
         match self {
             Self::Success { .. } => "success",
             Self::Failure { code, .. } => code,
+            Self::Garbled(_) => "garbled",
         }
     }
 
     fn success(&self) -> Option<(&Execution, &String)> {
         match self {
             Self::Success { execution, session } => Some((execution, session)),
-            Self::Failure { .. } => None,
+            _ => None,
         }
     }
 }
@@ -148,9 +209,10 @@ pub fn read_ledger(path: &Path) -> Vec<Execution> {
     whole_lines.map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-pub fn has_duplicate(ledger: &Path) -> bool {
-    let mut seen = HashSet::new();
-    !read_ledger(ledger).into_iter().all(|execution| seen.insert(execution.key))
+pub fn has_duplicates_of_each_kind(ledger: &Path) -> bool {
+    let (mut seen, mut repeats) = (HashSet::new(), read_ledger(ledger));
+    repeats.retain(|execution| !seen.insert(execution.key.clone()));
+    Kind::ALL.iter().all(|kind| repeats.iter().any(|repeat| repeat.key.kind() == *kind))
 }
 
 fn tally<'h>(answers: impl Iterator<Item = &'h Heard>) -> BTreeMap<&'h str, usize> {
@@ -177,6 +239,10 @@ fn each_rule_catches_its_breach() {
         (judge(success(), vec![ran("2")], "s"), Violation::SuccessNotInLedger(key.clone())),
         (judge(refusal, vec![ran("1")], "s"), Violation::UndeliveredButExecuted(key.clone())),
         (judge(success(), vec![ran("1")], "t"), Violation::InAnothersSession(key.clone())),
+        (
+            judge(vec![Heard::Garbled("?".into())], vec![], "s"),
+            Violation::Garbled(key.clone(), "?".into()),
+        ),
     ] {
         assert_eq!(found, [expected]);
     }

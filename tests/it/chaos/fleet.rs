@@ -8,6 +8,7 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use super::{
+    Run,
     faults::{Fault, Harm, Part},
     sentinels::RedisSet,
 };
@@ -30,7 +31,7 @@ struct Worker {
 }
 
 impl Fleet {
-    pub async fn start(mesh: &Mesh, etcd: &[Relay], redis: &RedisSet, work_ms: u64) -> Self {
+    pub async fn start(mesh: &Mesh, etcd: &[Relay], redis: &RedisSet, run: &Run) -> Self {
         let etcd: Vec<_> = etcd.iter().map(|relay| format!("http://{}", relay.address())).collect();
         let settings = json!({
             "registry": {"etcd": etcd},
@@ -40,14 +41,20 @@ impl Fleet {
         let plan = |name| mesh.sidecar(name).settings(settings.clone());
         let folder = TempDir::new().unwrap();
         let mut fleet = Self { callers: Vec::new(), workers: Vec::new(), folder };
-        let (ledger, work_ms) = (fleet.ledger(), work_ms.to_string());
+        let (ledger, work_ms) = (fleet.ledger(), run.work_ms.to_string());
+        let mut tool = json!({"name": "pay", "protocol": "mcp-tool"});
+        if run.keyed {
+            tool["idempotency"] = json!({"key": ["/order_id"]});
+        }
+        let profile = json!({"capabilities": [{"name": "order"}, tool]});
         let worker = async |_| {
             let variables = [("LEDGER", ledger.to_str().unwrap()), ("WORK_MS", &work_ms)];
             let agent = PythonAgent::start("tests/agents/ledger_agent.py", &variables).await;
             let port = free_port();
             let relay = Relay::to(port).await;
             let listen = json!({"mesh": format!("127.0.0.1:{port}"), "advertise": relay.address()});
-            let sidecar = plan("worker").agent(agent.port).settings(json!({"listen": listen}));
+            let own = json!({"listen": listen, "agent": {"port": agent.port, "mcp_path": "/mcp"}});
+            let sidecar = plan("worker").settings(own).profile(profile.clone());
             Worker { sidecar: sidecar.start().await, relay, agent }
         };
         fleet.workers = join_all((0..3).map(worker)).await;

@@ -1,7 +1,6 @@
 //! At-most-once delivery under a seeded storm of faults, judged from the agents' own ledger.
 //!
-//! `make test` makes a short run. `make chaos` sets `CHAOS_CALLS`, `CHAOS_WORK_MS` and `CHAOS_SEED`
-//! for a long one.
+//! `make test` makes a short run. `make chaos` sets the `CHAOS_*` variables for a long one.
 
 mod callers;
 mod check;
@@ -9,7 +8,7 @@ mod faults;
 mod fleet;
 mod sentinels;
 
-use std::time::Duration;
+use std::{fmt::Debug, str::FromStr, time::Duration};
 
 use tokio::{
     sync::Mutex,
@@ -19,52 +18,64 @@ use tokio::{
 
 use self::{
     callers::Callers,
-    check::{History, Violation},
+    check::{History, Kind, Violation},
     faults::Schedule,
     fleet::{EtcdMembers, Fleet},
     sentinels::RedisSet,
 };
 use crate::support::*;
 
-/// Up to 50 calls a second, without waiting for answers, so that a fault meets new calls.
-const PACE: Duration = Duration::from_millis(20);
-
-/// Past this many unanswered calls, new ones wait: resends must not swamp a busy machine.
-const MOST_OPEN: usize = 48;
-
 /// A storm has 19 processes, so two do not run at once.
 static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
 
 /// In a short run calls are slow, so that each fault finds some in flight.
-const SHORT: Run = Run { calls: 200, work_ms: 100, seed: 1, claims: true };
+const SHORT: Run = Run { calls: 600, rate: 50, work_ms: 100, seed: 1, keyed: true };
+
+/// The percentage of its calls that a short run must answer. A call is lost when its agent
+/// or sidecar dies under it, and a busy machine has more of them under way.
+const SHORT_FLOOR: f64 = 90.;
 
 struct Run {
     /// At least this many. Calls go on until each kind of part has had its faults.
     calls: u64,
+    /// Calls a second, started without waiting for answers, so that a fault meets new calls. Past
+    /// this many unanswered calls, new ones wait: resends must not swamp a busy machine.
+    rate: u32,
     work_ms: u64,
     seed: u64,
-    claims: bool,
+    /// Whether plain calls have message ids, and the tool a declared key.
+    keyed: bool,
+}
+
+fn chosen<T: FromStr<Err: Debug>>(name: &str, usual: T) -> T {
+    std::env::var(name).map_or(usual, |text| text.parse().expect(name))
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_message_runs_twice_under_faults() {
-    let set = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
+    let floor = chosen("CHAOS_FLOOR", SHORT_FLOOR);
     let history = storm(Run {
-        calls: set("CHAOS_CALLS", SHORT.calls),
-        work_ms: set("CHAOS_WORK_MS", SHORT.work_ms),
-        seed: set("CHAOS_SEED", SHORT.seed),
+        calls: chosen("CHAOS_CALLS", SHORT.calls),
+        rate: chosen("CHAOS_RATE", SHORT.rate),
+        work_ms: chosen("CHAOS_WORK_MS", SHORT.work_ms),
+        seed: chosen("CHAOS_SEED", SHORT.seed),
         ..SHORT
     })
     .await;
     assert_eq!(history.violations(), []);
     // A mesh that refused everything would break no rule.
-    assert!(history.share_succeeded() > 0.5 && !history.turns.is_empty());
+    assert!(history.percent_succeeded() >= floor, "under {floor}% succeeded");
+    assert!(!history.turns.is_empty());
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn the_checker_fails_when_claims_are_off() {
-    let violations = storm(Run { claims: false, ..SHORT }).await.violations();
-    assert!(violations.iter().any(|found| matches!(found, Violation::ExecutedTwice(_))));
+async fn the_checker_fails_when_calls_have_no_keys() {
+    let violations = storm(Run { keyed: false, ..SHORT }).await.violations();
+    for kind in Kind::ALL {
+        let is_twice =
+            |found: &_| matches!(found, Violation::ExecutedTwice(key) if key.kind() == kind);
+        assert!(violations.iter().any(is_twice), "no {kind:?} call ran twice");
+    }
 }
 
 async fn storm(run: Run) -> History {
@@ -72,21 +83,22 @@ async fn storm(run: Run) -> History {
     let (etcd, mut redis) = tokio::join!(Etcd::cluster(3, &[]), RedisSet::start());
     let mut mesh = Mesh::on(etcd);
     let relays = EtcdMembers::relays(&mesh.etcd).await;
-    let mut fleet = Fleet::start(&mesh, &relays, &redis, run.work_ms).await;
+    let mut fleet = Fleet::start(&mesh, &relays, &redis, &run).await;
     let mut etcd = EtcdMembers { etcd: &mut mesh.etcd, relays };
-    let (callers, ledger) = (Callers::new(&fleet, run.claims), fleet.ledger());
+    let (callers, ledger) = (Callers::new(&fleet, run.keyed), fleet.ledger());
     let (schedule, began) = (Schedule::new(run.seed), Instant::now());
 
     let load = async {
-        let (mut open, mut ended, mut pace, mut made) = (JoinSet::new(), vec![], interval(PACE), 0);
+        let (mut open, mut ended, mut made) = (JoinSet::new(), vec![], 0);
+        let mut pace = interval(Duration::from_secs(1) / run.rate);
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let is_enough = |made| match run.claims {
+        let is_enough = |made| match run.keyed {
             true => made >= run.calls && schedule.has_covered_all(),
-            false => check::has_duplicate(&ledger) || began.elapsed() > PATIENCE,
+            false => check::has_duplicates_of_each_kind(&ledger) || began.elapsed() > PATIENCE,
         };
         while made % 50 != 0 || !is_enough(made) {
             pace.tick().await;
-            if open.len() >= MOST_OPEN {
+            if open.len() >= run.rate as usize {
                 ended.extend(open.join_next().await.unwrap().unwrap());
             }
             open.spawn(callers.clone().call(made));
@@ -96,19 +108,20 @@ async fn storm(run: Run) -> History {
         [ended, open.join_all().await.concat()].concat()
     };
     let stores = async {
-        // Without claims, the first faults of the fleet are enough.
-        if run.claims {
+        // Without keys, the first faults of the fleet are enough.
+        if run.keyed {
             tokio::join!(schedule.play(&mut etcd), schedule.play(&mut redis));
         }
     };
     let (calls, ..) = tokio::join!(load, schedule.play(&mut fleet), stores);
-    // Without claims the sidecars make the message ids, which the checker does not know.
-    let turns = if run.claims { callers.turns().await } else { Vec::new() };
+    // Without keys the sidecars make the message ids, which the checker does not know.
+    let turns = if run.keyed { callers.turns().await } else { Vec::new() };
     let history = History { calls, turns, ledger: check::read_ledger(&ledger) };
-    let claims = if run.claims { "on" } else { "off" };
+    let keys = if run.keyed { "on" } else { "off" };
     println!(
-        "claims {claims}, seed {}, {} ms a call, {:.0?}",
+        "keys {keys}, seed {}, up to {} calls a second of {} ms, {:.0?}",
         run.seed,
+        run.rate,
         run.work_ms,
         began.elapsed()
     );
