@@ -18,6 +18,10 @@ use crate::{
     transport::{AgentClient, Body, Payload, SendError},
 };
 
+/// On an answer that an adapter made, the status that the agent itself gave.
+#[derive(Clone, Copy)]
+pub struct AgentStatus(pub StatusCode);
+
 pub trait Adapter: Classifier {
     /// The header in which this protocol's servers give out sessions. Whichever call bears it, the
     /// session is tied to its replica and to its caller.

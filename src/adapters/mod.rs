@@ -29,7 +29,7 @@ use bytes::Bytes;
 use http_body::Body as _;
 
 pub use self::{
-    adapter::{Adapter, Caller, Conclusion, Refused},
+    adapter::{Adapter, AgentStatus, Caller, Conclusion, Refused},
     coding::accept_only_known,
     discovery::{Discovered, Lister, Observed},
     events::Messages,

@@ -166,6 +166,11 @@ impl Operation {
             let detail = format!("the agent lists no tool {}: {why}", excerpt(name));
             Problem::refusal(Code::CapabilityNotFound, detail)
         };
+        let is_endpoint = |index: &usize| profile.listed()[*index].protocol == Some(Protocol::Mcp);
+        let routed = match self.endpoint {
+            Endpoint::Capability(index) => Some(index).filter(is_endpoint),
+            _ => None,
+        };
         let unlisted = || {
             if !is_tool_name(name) {
                 return Err(refuse(format!("a name is 1 to {LONGEST_TOOL_NAME} bytes of text")));
@@ -176,13 +181,17 @@ impl Operation {
                     "if the capability {} is that tool, give it protocol: mcp-tool in the profile",
                     other.name
                 ))),
-                None => {
-                    (profile.listed().iter().position(|each| each.protocol == Some(Protocol::Mcp)))
-                        .ok_or_else(|| refuse("see GET /v1/agents".to_owned()))
-                }
+                None => (routed.or_else(|| (0..profile.listed().len()).find(is_endpoint)))
+                    .ok_or_else(|| refuse("see GET /v1/agents".to_owned())),
             }
         };
-        self.endpoint = Endpoint::Capability(profile.tool_index(name).map_or_else(unlisted, Ok)?);
+        let called = profile.tool_index(name).map_or_else(unlisted, Ok)?;
+        // A tool stands in for its own endpoint only. Another endpoint's rules still apply.
+        let path = |index: usize| profile.listed()[index].call_path();
+        let is_own =
+            |at: usize| profile.listed()[called].path.is_none() || path(at) == path(called);
+        self.other_readings.extend(routed.filter(|at| !is_own(*at)));
+        self.endpoint = Endpoint::Capability(called);
         self.tool = Some(name.to_owned());
         Ok(())
     }

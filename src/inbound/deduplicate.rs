@@ -63,6 +63,10 @@ impl Inbound {
         mut call: InboundCall,
     ) -> Result<Response<Body>, Problem> {
         let entries = self.entries(&call)?;
+        // A call waits before its record is written, so that leaving the queue costs it no key.
+        if call.routing.lacks_slot() && !self.is_recorded(&entries.main).await {
+            self.wait_for_slot(&call).await?;
+        }
         // A streamed body cannot outlive its request, and a preference may be declined.
         let is_async =
             stateful::take_async_preference(&mut call.headers) && call.payload.bytes().is_some();
@@ -70,6 +74,11 @@ impl Inbound {
         let waiting = Waiting { reply: Reply::to(reply), is_async, can_poll: false };
         self.owned.tasks.spawn(self.clone().own(call, entries, waiting));
         replied.await.unwrap_or_else(|_| Err(self.stopping()))
+    }
+
+    async fn is_recorded(&self, entry: &Entry) -> bool {
+        let Some(key) = &entry.key else { return false };
+        matches!(self.store.follow(&key.name, false).await, Ok(Some(_)))
     }
 
     async fn own(self: Arc<Self>, call: InboundCall, mut entries: Entries, mut waiting: Waiting) {

@@ -8,7 +8,7 @@ use crate::{
     adapters::{Endpoint, address},
     policy::Slot,
     protocol::{Code, Intent, Problem, Profile, TraceId, copied, discovery, headers},
-    transport::{Body, FreshConnection, Payload, SendError, json_response},
+    transport::{Body, FreshConnection, Payload, SendError, is_listening, json_response},
 };
 
 impl Inbound {
@@ -35,7 +35,7 @@ impl Inbound {
         if matches!(call.operation.endpoint, Endpoint::Health | Endpoint::Discovery) {
             describe(&mut response, call.operation.endpoint, &call.active.profile);
         }
-        if let Some(slot) = slot {
+        if let Some(slot) = slot.filter(|_| !is_listening(&call.method, &response)) {
             response = response.map(|body| body.holding(slot));
         }
         Ok(call.open.until_read(&call.method, response))

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::{Inbound, call::InboundCall};
 use crate::{
+    adapters::AgentStatus,
     protocol::{
         headers,
         routing::{HandBack, HandedBack},
@@ -51,7 +52,10 @@ impl Inbound {
         call: &InboundCall,
         sent: &Result<Response<Body>, SendError>,
     ) {
-        let why = match sent.as_ref().map(Response::status) {
+        let status = |answer: &Response<Body>| {
+            answer.extensions().get().map_or(answer.status(), |AgentStatus(status)| *status)
+        };
+        let why = match sent.as_ref().map(status) {
             Ok(status) if !status.is_server_error() => return self.agent.failures.succeeded(),
             // Without a peer that serves, the fault may be common to all, and none should go.
             _ if call.routing.hand_back.is_none() => return,

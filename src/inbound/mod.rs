@@ -194,11 +194,11 @@ impl Inbound {
         if let Some(ended) = self.owned.would_cancel(&call) {
             return Ok(self.deliver_after(ended, call));
         }
-        self.wait_for_slot(&call).await?;
-        match self.needs_store(&call) {
-            true => Box::pin(self.deduplicate_and_deliver(call)).await,
-            false => self.deliver_in_time(call).await,
+        if self.needs_store(&call) {
+            return Box::pin(self.deduplicate_and_deliver(call)).await;
         }
+        self.wait_for_slot(&call).await?;
+        self.deliver_in_time(call).await
     }
 
     /// What a caller's sidecar asks about a call that it has yet to place, or has placed here.

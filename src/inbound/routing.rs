@@ -52,6 +52,10 @@ impl Routing {
         drop(self.limited.as_ref().and_then(|limited| limited.slot.lock().take()));
     }
 
+    pub fn lacks_slot(&self) -> bool {
+        self.limited.as_ref().is_some_and(|limited| limited.slot.lock().is_none())
+    }
+
     pub fn take_slot(&mut self) -> Option<Slot> {
         self.limited.take()?.slot.into_inner()
     }

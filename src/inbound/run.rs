@@ -45,7 +45,9 @@ impl Reply {
 
     /// A caller that has left finds the result in the store.
     pub fn send(&mut self, result: Result<Response<Body>, Problem>) {
-        self.0.take().map(|caller| caller.send(result));
+        if let Some(caller) = self.0.take() {
+            drop(caller.send(result));
+        }
     }
 
     pub fn is_sent(&self) -> bool {

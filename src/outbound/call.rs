@@ -34,8 +34,10 @@ pub enum Affinity {
     Any,
     /// This instance, unless another is in a better state.
     Prefer(String),
-    /// This instance in any state, unless it is unhealthy or fails the call.
+    /// This instance in any state, unless it fails the call.
     Owner(String),
+    /// This instance in any state, or none.
+    Bound(String),
     /// One of these, or none.
     Only(Vec<String>),
 }

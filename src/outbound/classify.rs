@@ -58,7 +58,7 @@ pub fn follow_session(call: &mut OutboundCall, members: &Members<Upstream>) -> R
     if !members.instances.iter().any(|instance| instance.record.instance_id == owner) {
         return Err(session_over(&owner));
     }
-    call.to.affinity = Affinity::Only(vec![owner]);
+    call.to.affinity = Affinity::Bound(owner);
     Ok(())
 }
 
@@ -106,10 +106,10 @@ pub async fn translate(
 /// A session is over if its replica cannot be reached.
 pub fn in_session(call: &OutboundCall, problem: Problem) -> Problem {
     match (&call.to.affinity, problem.code, call.delivered) {
-        (Affinity::Only(owner), Code::Unavailable, Delivered::No)
+        (Affinity::Bound(owner), Code::Unavailable, Delivered::No)
             if adapters::session_header(&call.headers).is_some() =>
         {
-            session_over(&owner.concat())
+            session_over(owner)
         }
         _ => problem,
     }

@@ -103,7 +103,8 @@ impl<'c> Choice<'c> {
             let best = self.best([(); SAMPLE].map(draw).into_iter());
             best.filter(|(standing, _)| *standing == Standing::Ready)
         };
-        let is_large = self.all.len() > SAMPLE && !matches!(self.affinity, Affinity::Only(_));
+        let is_large = self.all.len() > SAMPLE
+            && !matches!(self.affinity, Affinity::Only(_) | Affinity::Bound(_));
         let best = is_large.then(sampled).flatten().or_else(|| self.best(self.allowed()))?;
         self.preferred().filter(|preferred| self.stays(preferred, best.0)).or(Some(best.1))
     }
@@ -135,6 +136,7 @@ impl<'c> Choice<'c> {
     fn allowed(&self) -> impl Iterator<Item = &'c Instance> + Clone {
         let (named, any) = match self.affinity {
             Affinity::Only(ids) => (&ids[..], &[][..]),
+            Affinity::Bound(id) => (std::slice::from_ref(id), &[][..]),
             _ => (&[][..], self.all),
         };
         named.iter().filter_map(|id| self.named(id)).chain(any)
@@ -192,8 +194,10 @@ impl<'c> Choice<'c> {
     fn standing(&self, instance: &Instance, look: &Look) -> Option<Standing> {
         let record = &instance.record;
         let handed_back = self.attempts.handed_back_by(record);
+        // A long pause makes an instance unhealthy, and what it holds is still there when it wakes.
+        let holds_state = matches!(self.affinity, Affinity::Owner(id) | Affinity::Bound(id) if *id == record.instance_id);
         Some(match record.state {
-            State::Unhealthy => return None,
+            State::Unhealthy if !holds_state => return None,
             _ if self.store.is_some() && self.store != record.store_id.as_ref() => return None,
             _ if !self.attempts.is_new(record) => Standing::Tried,
             State::Draining => Standing::Draining,
@@ -207,7 +211,7 @@ impl<'c> Choice<'c> {
             _ if handed_back > 0 => Standing::HandedBack(handed_back),
             State::Ready if record.canary == self.group => Standing::Ready,
             // A canary's calls go to the other instances as soon as it is not ready.
-            State::Ready | State::Degraded => Standing::Degraded,
+            State::Ready | State::Degraded | State::Unhealthy => Standing::Degraded,
         })
     }
 }
@@ -305,6 +309,18 @@ mod tests {
             let all = agent([busy, record(State::Ready, 100)]);
             assert_eq!(pick(&all, Affinity::Prefer(first())), Some(expected));
         }
+    }
+
+    #[test]
+    fn a_task_or_a_bound_session_stays_with_an_unhealthy_instance_until_it_fails_the_call() {
+        let all = agent([record(State::Unhealthy, 0), record(State::Ready, 100)]);
+        assert_eq!(pick(&all, Affinity::Owner(first())), Some(0));
+        assert_eq!(pick(&all, Affinity::Bound(first())), Some(0));
+        assert_eq!(pick(&all, Affinity::Only(vec![first()])), None);
+        let mut attempts = Attempts::default();
+        attempts.tried.push(first());
+        assert_eq!(pick_after(&attempts, &all, Affinity::Owner(first())), Some(1));
+        assert_eq!(pick_after(&attempts, &all, Affinity::Bound(first())), Some(0));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use http::Response;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    CallOptions, Outbound, OutboundCall, Upstream,
+    Affinity, CallOptions, Outbound, OutboundCall, Upstream,
     attempts::{Attempts, Queue},
     placement::Placement,
 };
@@ -121,7 +121,8 @@ impl Attempts {
         call.delivered = call.delivered.max(problem.delivered);
         self.deadline = Some(options.deadline);
         // One instance's queue was full, and the call has yet to try the others'.
-        let may_queue = placement.has_alternative && self.queue.is_none();
+        let is_turn = matches!(call.to.affinity, Affinity::Prefer(_));
+        let may_queue = placement.has_alternative && self.queue.is_none() && !is_turn;
         let is_full = problem.code == Code::Overloaded && problem.delivered == Delivered::No;
         let handed_back = handed_back.or((is_full && may_queue).then_some(HandedBack::Busy));
         match handed_back {

@@ -207,6 +207,8 @@ fn fault_in(failure: &Failure) -> Option<Fault> {
     let status = failure.problem.status();
     match failure.problem.code {
         _ if failure.handed_back.is_some() => None,
+        // The agent answered, perhaps to bad arguments. Its own sidecar knows, and ejects it.
+        Code::AgentFailed if failure.problem.delivered == Delivered::Yes => None,
         Code::Unavailable | Code::AgentFailed | Code::SignatureInvalid => {
             Some(Fault::Failed(status))
         }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use futures_util::future::join_all;
+use http_body::Frame;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
@@ -207,6 +208,67 @@ async fn a_call_leaves_the_queue_before_its_time_is_up_and_a_duplicate_holds_no_
         call.await.unwrap().ok();
     }
     assert_eq!(agent.count(), 2);
+}
+
+#[tokio::test]
+async fn a_resend_gets_its_answer_while_every_slot_is_taken() {
+    let agent = Scripted::start().await;
+    let fleet = Fleet::start(&[agent.port], with_profile(slots(1, 0))).await;
+    let keyed = || fleet.post("x").header("idempotency-key", "1").answer();
+    keyed().await.ok();
+    let _held = tokio::spawn(fleet.post("hold").answer());
+    agent.has_had(2).await;
+    assert!(keyed().await.ok().header("agent-reach-replayed").is_some());
+    fleet.post("x").answer().await.problem(503, "overloaded");
+}
+
+#[tokio::test]
+async fn a_listener_holds_no_slot_and_its_events_arrive_as_they_were_sent() {
+    const EVENT: &str = "event: endpoint\ndata: {\"name\":\"db/1\"}\n\n";
+    let agent = Agent::start(async |call: Call| {
+        if call.uri.path() != "/feed" {
+            return reply(200, "done");
+        }
+        let (events, stream) = reply_stream("text/event-stream");
+        tokio::spawn(async move {
+            events.send(Frame::data(EVENT.into())).await.unwrap();
+            events.closed().await;
+        });
+        stream
+    })
+    .await;
+    let fleet = Fleet::start(&[agent.port], with_profile(slots(1, 0))).await;
+
+    let mut feed = fleet.callers[0].get("/agents/worker/feed").send().await.unwrap();
+    let mut heard = Vec::new();
+    while !heard.ends_with(b"\n\n") {
+        heard.extend(feed.chunk().await.unwrap().unwrap());
+    }
+    assert_eq!(String::from_utf8(heard).unwrap(), EVENT);
+    assert_eq!(fleet.post("x").answer().await.ok().text(), "done");
+}
+
+#[tokio::test]
+async fn bad_arguments_to_a_tool_eject_no_replica() {
+    let agent = Agent::start(async |call: Call| {
+        let call: Value = serde_json::from_slice(&call.body).unwrap_or_default();
+        let listing = json!({"protocolVersion": "2025-06-18", "capabilities": {"tools": {}},
+                             "tools": [{"name": "count", "inputSchema": {"type": "object"}}]});
+        let (member, value) = match call["method"] == "tools/call" {
+            true => ("error", json!({"code": -32602, "message": "bad arguments"})),
+            false => ("result", listing),
+        };
+        reply_json(200, json!({"jsonrpc": "2.0", "id": call["id"], member: value}))
+    })
+    .await;
+    let mcp = |_, plan: SidecarPlan| plan.env("REACH_AGENT_MCP_PATH", "/mcp");
+    let fleet = Fleet::start(&[agent.port; 2], mcp).await;
+    for _ in 0..12 {
+        let call = fleet.callers[0].post("/capabilities/count").json(&json!({}));
+        call.answer().await.problem(502, "agent_failed");
+    }
+    let listed = fleet.callers[0].get("/v1/agents/worker").answer().await.json();
+    assert!([0, 1].iter().all(|n| listed["instances"][n]["ejected"].is_null()), "{listed}");
 }
 
 #[tokio::test]

@@ -33,6 +33,8 @@ const SENDS: [&str; 2] = ["/message:send", "/message:stream"];
 const EXTENDED_CARDS: [&str; 3] =
     ["/extendedagentcard", "/v1/card", "/agent/authenticatedextendedcard"];
 
+const LISTINGS: [&str; 2] = ["ListTasks", "tasks/list"];
+
 static JSON_RPC: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(br#""jsonrpc""#));
 
 pub struct A2a;
@@ -97,8 +99,9 @@ impl Classifier for A2a {
         }
         let mut ids = *operation.references.take().unwrap_or_default();
         let read = read(request, operation, &mut ids);
-        let is_own = operation.request_id.is_some() || !ids.minted.is_empty();
-        operation.is_inert = is_own && !operation.creates;
+        // A caller's word does not exempt it from the key or the slots of another API's capability.
+        operation.is_inert &= is_declared || operation.capability(request.profile).is_none();
+        operation.is_inert &= !operation.creates;
         if !is_declared {
             operation.is_long_running = true;
         }
@@ -167,6 +170,7 @@ fn read(
 ) -> Result<(), String> {
     operation.translates_answer |= ends_in(request.path, &EXTENDED_CARDS);
     ids.in_target(request);
+    operation.is_inert = !ids.minted.is_empty();
     if let Err(why) = json::check_encoding(request.fields)
         && request.body.is_some_and(|body| !body.is_empty())
     {
@@ -186,7 +190,9 @@ fn read(
     let method = body.text(&["method"]).unwrap_or_default();
     let params: Object<'_> = body.get("params").unwrap_or_default();
     params.check_keys(&[&["id"][..], &TASK_ID].concat())?;
-    match Action::of(&method) {
+    let action = Action::of(&method);
+    operation.is_inert = action.is_some() || LISTINGS.contains(&&*method);
+    match action {
         Some(Action::Send) => read_send(&params, operation, ids)?,
         Some(Action::GetCard) => operation.translates_answer = true,
         Some(Action::OnTask) => ids.task(params.text(&["id"])),
@@ -381,6 +387,20 @@ mod tests {
         ] {
             assert!(A2a.disowns(&unlisted(&text)), "{text}");
         }
+    }
+
+    #[test]
+    fn only_a_known_question_to_an_a2a_agent_has_no_side_effect() {
+        let is_inert = |profile: &str, method: &str| {
+            let body = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": {"id": "t"}});
+            let request = trial::request(&format!("POST /pay\na2a-version: 1.0\n\n{body}"));
+            trial::classify(&A2a, profile, &request.unwrap()).unwrap().is_inert
+        };
+        for profile in ["null", r#"[{"name": "pay", "protocol": "a2a"}]"#] {
+            assert!(is_inert(profile, "GetTask") && is_inert(profile, "ListTasks"));
+            assert!(!is_inert(profile, "pay") && !is_inert(profile, "SendMessage"));
+        }
+        assert!(!is_inert(r#"[{"name": "pay"}]"#, "GetTask"));
     }
 
     #[test]

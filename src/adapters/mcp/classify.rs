@@ -268,6 +268,20 @@ mod tests {
     }
 
     #[test]
+    fn no_tool_leaves_the_rules_of_a_second_endpoint_behind() {
+        let profile = r#"[{"name": "mcp", "protocol": "mcp"}, {"name": "admin", "protocol": "mcp"},
+            {"name": "wipe", "path": "/mcp", "protocol": "mcp-tool"}]"#;
+        let readings = |path: &str, tool: &str| {
+            let request = format!("POST {path}\n\n{}", CALL.replace("wipe", tool));
+            let read = trial::classify(&Mcp, profile, &trial::request(&request).unwrap()).unwrap();
+            (read.endpoint, read.other_readings)
+        };
+        assert_eq!(readings("/admin", "sweep"), (Endpoint::Capability(1), vec![]));
+        assert_eq!(readings("/admin", "wipe"), (Endpoint::Capability(2), vec![1]));
+        assert_eq!(readings("/mcp", "wipe"), (Endpoint::Capability(2), vec![]));
+    }
+
+    #[test]
     fn only_known_methods_are_reads() {
         let reads = |body| classified("", body).unwrap().only_reads;
         assert!(

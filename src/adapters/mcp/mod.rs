@@ -21,7 +21,7 @@ pub use lister::Lister;
 use serde_json::{Value, json};
 
 use super::{
-    adapter::{Adapter, Caller, Conclusion, Refused, Told},
+    adapter::{Adapter, AgentStatus, Caller, Conclusion, Refused, Told},
     address::{Own, Translation},
     events,
     json::{self, Object},
@@ -171,7 +171,9 @@ impl Adapter for Mcp {
                     // With the server's own error, by which a keyed call is concluded.
                     let mut body = serde_json::json!(problem);
                     (body["jsonrpc"], body["id"], body["error"]) = ("2.0".into(), ().into(), error);
-                    Ok(problem.into_response().map(|_: Bytes| Bytes::from(body.to_string()).into()))
+                    let mut response: Response<Bytes> = problem.into_response();
+                    response.extensions_mut().insert(AgentStatus(StatusCode::OK));
+                    Ok(response.map(|_| Bytes::from(body.to_string()).into()))
                 }
             }
         })
@@ -180,6 +182,10 @@ impl Adapter for Mcp {
 
 /// It leads to the replica that has the stream.
 fn message_address(address: &str, to: &Translation, instance: Option<&HeaderValue>) -> String {
+    // Other streams have events of this name too.
+    if !address.contains(['/', '?']) || address.contains([' ', '"', '{', '<']) {
+        return address.to_owned();
+    }
     let address = match to.url(address) {
         Some(url) => url,
         None if address.contains("//") => return address.to_owned(),
