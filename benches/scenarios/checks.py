@@ -53,10 +53,10 @@ def pairs(rig: Rig, mesh: Mesh) -> dict[str, Route]:
     store = {"store": {"redis": f"redis://127.0.0.1:{redis}"}}
     profile = {"capabilities": [{"name": "work", "input_schema": SCHEMA}]}
     policy = {"policy": {"rego": str(rig.write("allow.rego", REGO))}}
-    claimed = mesh.pair(agent, "claimed", settings=store)
+    keyed = mesh.pair(agent, "keyed", settings=store)
     return {
         "plain": mesh.pair(agent, settings=store),
         "schema-checked": mesh.pair(agent, "schema", profile=profile),
         "Rego-checked": mesh.pair(agent, "rego", settings=policy),
-        "claimed": replace(claimed, headers=["Agent-Reach-Intent: execute"]),
+        "keyed": replace(keyed, headers=["Agent-Reach-Intent: execute"]),
     }
