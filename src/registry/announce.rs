@@ -17,8 +17,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Record,
-    backend::{Backend, Keys, LeaseId, Revision, Update},
+    backend::{Backend, Keys, LeaseId, Revision, Update, is_denial},
     backoff::Backoff,
+    health::{HEALTH, Health},
 };
 use crate::protocol::State;
 
@@ -49,8 +50,14 @@ impl Registration {
     ) -> Self {
         let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
         let status = Arc::<Mutex<Status>>::default();
-        let mut announcer =
-            Announcer { backend, lease_ttl, status: status.clone(), lease: None, written: None };
+        let mut announcer = Announcer {
+            backend,
+            lease_ttl,
+            status: status.clone(),
+            lease: None,
+            written: None,
+            has_health_key: true,
+        };
         let (stopping, running) = (stop.clone(), stopped.clone().drop_guard());
         tokio::spawn(async move {
             stopping.run_until_cancelled(announcer.run(record)).await;
@@ -90,6 +97,8 @@ struct Announcer {
     status: Arc<Mutex<Status>>,
     lease: Option<Lease>,
     written: Option<Written>,
+    /// False once etcd has denied it. Every change of health then goes into the record.
+    has_health_key: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -102,6 +111,9 @@ struct Lease {
 struct Written {
     record: Record,
     revision: Revision,
+    /// What the record says, or the health key that was written since. `None` after a write that
+    /// may or may not have been made.
+    health: Option<Health>,
     /// Whether the listing under way has shown the key.
     listed: bool,
     /// Whether someone else has written the key since.
@@ -145,7 +157,43 @@ impl Announcer {
     }
 
     /// Does whatever is due, and says when the next renewal is.
-    async fn register(&mut self, record: &Record) -> anyhow::Result<Instant> {
+    async fn register(&mut self, wanted: &Record) -> anyhow::Result<Instant> {
+        let record = if self.has_health_key { Health::left_out_of(wanted) } else { wanted.clone() };
+        let lease = self.keep_record(&record).await?;
+        Ok(match self.keep_health(wanted, lease).await? {
+            true => lease.renewed + self.lease_ttl / RENEWALS_PER_LEASE,
+            false => Instant::now(),
+        })
+    }
+
+    /// False if the record must be written again instead.
+    async fn keep_health(&mut self, wanted: &Record, lease: Lease) -> anyhow::Result<bool> {
+        let health = Health::of(wanted);
+        let Some(written) = &mut self.written else { return Ok(false) };
+        if written.health.as_ref().is_some_and(|had| had.says_the_same_as(&health)) {
+            return Ok(true);
+        }
+        written.health = None;
+        match self.backend.put(Health::key(wanted), serde_json::to_vec(&health)?, lease.id).await {
+            Ok(Some(_)) => {
+                written.health = Some(health);
+                return Ok(true);
+            }
+            Ok(None) => self.lease = None,
+            Err(why) if is_denial(&why.to_string()) => {
+                let agent = format!("{}/{}", wanted.namespace, wanted.agent_id);
+                tracing::warn!(
+                    "each change of health rewrites the whole record: let this etcd user write {HEALTH}{agent}/"
+                );
+                self.has_health_key = false;
+            }
+            Err(error) => return Err(error),
+        }
+        self.written = None;
+        Ok(false)
+    }
+
+    async fn keep_record(&mut self, record: &Record) -> anyhow::Result<Lease> {
         let ttl = self.lease_ttl;
         let must_write = self.lease.is_none_or(|lease| lease.renewed.elapsed() >= ttl)
             || !self.written.as_ref().is_some_and(|had| had.record.says_the_same_as(record));
@@ -156,7 +204,7 @@ impl Announcer {
             status.failures += 1;
         }
         status.registered_until = self.written.as_ref().and(self.lease).map(|l| l.renewed + ttl);
-        Ok(outcome?.renewed + ttl / RENEWALS_PER_LEASE)
+        outcome
     }
 
     async fn renew_and_write(&mut self, record: &Record) -> anyhow::Result<Lease> {
@@ -200,8 +248,8 @@ impl Announcer {
             tracing::info!(key = record.key(), "registered");
         }
         self.status.lock().attempts += 1;
-        let record = record.clone();
-        self.written = Some(Written { record, revision, listed: true, overwritten: false });
+        let (record, health) = (record.clone(), Some(Health::of(record)));
+        self.written = Some(Written { record, revision, health, listed: true, overwritten: false });
         Ok(true)
     }
 

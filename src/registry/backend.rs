@@ -30,6 +30,11 @@ pub trait Backend: Send + Sync {
     fn revoke(&self, lease: LeaseId) -> BoxFuture<'_, Result<()>>;
 }
 
+/// Whether an error's text says that this etcd user may not use the key.
+pub fn is_denial(why: &str) -> bool {
+    why.contains("permission denied")
+}
+
 #[derive(Debug)]
 pub enum Update {
     /// Every key that exists follows, as `Changed`, up to `Listed`. A listing may start over.

@@ -2,14 +2,19 @@
 
 use std::{
     collections::HashMap,
+    future::ready,
     sync::{
-        Arc, Weak,
+        Arc, Once, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use futures_util::{StreamExt, stream::BoxStream};
+use futures_util::{
+    StreamExt,
+    future::Either,
+    stream::{self, BoxStream},
+};
 use parking_lot::RwLock;
 use tokio::{
     runtime::Handle,
@@ -19,8 +24,8 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    PREFIX, Registry,
-    backend::{Keys, Update},
+    HEALTH, PREFIX, Registry,
+    backend::{Keys, Update, is_denial},
     view::{Agents, Common, Members, View},
 };
 use crate::protocol::{AgentName, Code, Problem};
@@ -150,10 +155,11 @@ impl<S: Default + Send + Sync + 'static> Inner<S> {
 
     fn spawn(&self, scope: &str) -> Arc<Watch<S>> {
         let _background = self.runtime.enter();
-        let updates = self.registry.backend.follow(Keys::under(&format!("{PREFIX}{scope}")));
+        let under = |prefix| self.registry.backend.follow(Keys::under(&format!("{prefix}{scope}")));
+        let (records, health) = (under(PREFIX), under(HEALTH));
         let view = View::new(self.common.clone(), self.registry.lease_ttl);
         let (publish, seen) = watch::channel(Seen { agents: None, away: None });
-        let task = AbortOnDropHandle::new(tokio::spawn(follow(updates, view, publish)));
+        let task = AbortOnDropHandle::new(tokio::spawn(follow(records, health, view, publish)));
         Arc::new(Watch { seen, last_used: self.now().into(), _task: task })
     }
 
@@ -194,17 +200,25 @@ async fn sweep<S: Default + Send + Sync + 'static>(directory: Weak<Inner<S>>) {
 }
 
 async fn follow<S: Default>(
-    updates: BoxStream<'static, Update>,
+    records: BoxStream<'static, Update>,
+    health: BoxStream<'static, Update>,
     mut view: View<S>,
     publish: watch::Sender<Seen<S>>,
 ) {
+    let health = health.take_while(|update| ready(may_read_health(update)));
+    let updates = stream::select(records.map(Either::Left), health.map(Either::Right));
     let mut batches = updates.ready_chunks(BATCH);
     loop {
         let expiry = view.next_expiry();
         tokio::select! {
             batch = batches.next() => {
                 let Some(batch) = batch else { return };
-                batch.into_iter().for_each(|update| view.apply(update, Instant::now()));
+                for update in batch {
+                    match update {
+                        Either::Left(update) => view.apply(update, Instant::now()),
+                        Either::Right(update) => view.apply_health(update),
+                    }
+                }
             }
             () = sleep_until(expiry.unwrap_or_else(Instant::now)), if expiry.is_some() => {
                 view.expire(Instant::now());
@@ -217,6 +231,17 @@ async fn follow<S: Default>(
             }
         });
     }
+}
+
+fn may_read_health(update: &Update) -> bool {
+    static WARNED: Once = Once::new();
+    let is_denied = matches!(update, Update::Away(why) if is_denial(why));
+    if is_denied {
+        WARNED.call_once(|| {
+            tracing::warn!("peers that are degraded may look ready: let this etcd user read {HEALTH}");
+        });
+    }
+    !is_denied
 }
 
 #[cfg(test)]

@@ -1,13 +1,11 @@
 //! What etcd remembers of an agent's Redis, so that a sidecar that starts after Redis has lost its
 //! data can tell that from a first install. The store says what a mark means.
 
-use anyhow::bail;
-use futures_util::StreamExt;
 use serde::Deserialize;
 
 use super::{
     PREFIX, Registry,
-    backend::{Keys, LeaseId, Update},
+    backend::{Keys, LeaseId, is_denial},
 };
 use crate::protocol::AgentName;
 
@@ -42,7 +40,7 @@ impl Registry {
         let mut epochs: Vec<u64> = replicas.filter_map(epoch).collect();
         epochs.sort_unstable();
         epochs.dedup();
-        let denied = marks.as_ref().is_err_and(|why| why.to_string().contains("permission denied"));
+        let denied = marks.as_ref().is_err_and(|why| is_denial(&why.to_string()));
         Ok(Remembered { mark: if denied { None } else { marks?.pop() }, denied, epochs })
     }
 
@@ -56,18 +54,7 @@ impl Registry {
     }
 
     async fn values(&self, keys: Keys) -> anyhow::Result<Vec<Vec<u8>>> {
-        let (mut updates, mut values) = (self.backend.follow(keys), Vec::new());
-        while let Some(update) = updates.next().await {
-            match update {
-                Update::Listing => values.clear(),
-                Update::Changed(changes) => {
-                    values.extend(changes.into_iter().flat_map(|c| c.value))
-                }
-                Update::Listed => break,
-                Update::Away(why) => bail!(why),
-            }
-        }
-        Ok(values)
+        Ok(self.listing(keys).await?.into_iter().flat_map(|change| change.value).collect())
     }
 }
 

@@ -6,6 +6,7 @@ mod backend;
 mod backoff;
 mod directory;
 mod etcd;
+mod health;
 mod marks;
 mod memory;
 mod record;
@@ -21,9 +22,11 @@ use futures_util::StreamExt;
 use tokio::sync::watch;
 
 pub use announce::Registration;
-use backend::{Backend, Keys, Update};
+use backend::{Backend, Change, Keys, Update};
 pub use directory::Directory;
 pub use etcd::connect;
+pub use health::HEALTH;
+use health::Overlay;
 pub use marks::MARKS;
 use record::Reader;
 pub use record::{PREFIX, Record};
@@ -63,25 +66,27 @@ impl Registry {
 
     /// The readable records of one namespace or of all, as they are now, in the order of their keys.
     pub async fn list(&self, namespace: Option<&str>) -> anyhow::Result<Vec<Record>> {
-        let keys = match namespace {
-            Some(namespace) => {
-                AgentName::check_namespace(namespace).map_err(anyhow::Error::msg)?;
-                Keys::under(&format!("{PREFIX}{namespace}"))
-            }
-            None => Keys::under(PREFIX),
-        };
-        let (reader, mut records) = (Reader::default(), Vec::new());
-        let mut updates = self.backend.follow(keys);
+        namespace.map(AgentName::check_namespace).transpose().map_err(anyhow::Error::msg)?;
+        let under = |prefix| Keys::under(&format!("{prefix}{}", namespace.unwrap_or_default()));
+        let (records, health) =
+            tokio::join!(self.listing(under(PREFIX)), self.listing(under(HEALTH)));
+        let (reader, mut overlay) = (Reader::default(), Overlay::default());
+        // An etcd user that was set up before there were health keys may not read them.
+        overlay.apply(Update::Changed(health.unwrap_or_default()));
+        let read = |change: Change| Some(overlay.admit(&change, &reader.read(&change)?));
+        Ok(records?.into_iter().filter_map(read).collect())
+    }
+
+    async fn listing(&self, keys: Keys) -> anyhow::Result<Vec<Change>> {
+        let (mut updates, mut entries) = (self.backend.follow(keys), Vec::new());
         while let Some(update) = updates.next().await {
             match update {
-                Update::Listing => records.clear(),
-                Update::Changed(changes) => {
-                    records.extend(changes.iter().filter_map(|change| reader.read(change)));
-                }
+                Update::Listing => entries.clear(),
+                Update::Changed(changes) => entries.extend(changes),
                 Update::Listed => break,
                 Update::Away(why) => bail!(why),
             }
         }
-        Ok(records)
+        Ok(entries)
     }
 }

@@ -8,14 +8,14 @@ use http::uri::Authority;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{backend::Change, shared::Shared};
+use super::{backend::Change, health::Health, shared::Shared};
 use crate::protocol::{AgentName, Profile, State, excerpt};
 
 /// Keys are `<PREFIX><namespace>/<id>/<instance>`.
 pub const PREFIX: &str = "/agent-reach/registry/";
 /// Rises only with a change that older readers would get wrong. New fields do not raise it.
-const FORMAT: u32 = 1;
-const FULL_WEIGHT: u32 = 100;
+pub(super) const FORMAT: u32 = 1;
+pub(super) const FULL_WEIGHT: u32 = 100;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Record {
@@ -96,14 +96,8 @@ impl Record {
 
     /// Whether the two differ at most in load figures and the wording of the reasons.
     pub(super) fn says_the_same_as(&self, other: &Self) -> bool {
-        *other
-            == Self {
-                backlog: other.backlog,
-                last_pause_ms: other.last_pause_ms,
-                reason: other.reason.clone(),
-                ejected: self.ejected.as_ref().map(|_| other.ejected.clone().unwrap_or_default()),
-                ..self.clone()
-            }
+        let health = Health::of(other);
+        Health::of(self).says_the_same_as(&health) && health.over(self) == *other
     }
 }
 

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::{
     backend::{Change, Update},
+    health::Overlay,
     record::{Reader, Record, parse_key},
     shared::Shared,
 };
@@ -78,6 +79,7 @@ pub struct View<S> {
     /// During a listing, the keys that it has not shown yet.
     unconfirmed: Option<HashSet<String>>,
     away: Option<String>,
+    health: Overlay,
 }
 
 impl<S: Default> View<S> {
@@ -90,6 +92,7 @@ impl<S: Default> View<S> {
             vanished: HashMap::new(),
             unconfirmed: Some(HashSet::new()),
             away: None,
+            health: Overlay::default(),
         }
     }
 
@@ -110,6 +113,17 @@ impl<S: Default> View<S> {
                 }
             }
             Update::Away(why) => self.away = Some(why),
+        }
+    }
+
+    /// Takes in news of the same instances' health keys. A last resort keeps its last health.
+    pub fn apply_health(&mut self, update: Update) {
+        for key in self.health.apply(update) {
+            let Some(old) = self.get(&key).filter(|old| !old.last_resort) else { continue };
+            let (record, local) = (self.health.current(&key, &old.record), old.local.clone());
+            if record != old.record {
+                self.set(&key, Some(Instance { record, last_resort: false, local }));
+            }
         }
     }
 
@@ -151,6 +165,7 @@ impl<S: Default> View<S> {
         let Some(record) = self.common.reader.read(change) else {
             return self.vanish(&change.key, now);
         };
+        let record = self.health.admit(change, &record);
         if let Some(unconfirmed) = &mut self.unconfirmed {
             unconfirmed.remove(&change.key);
         }
@@ -164,6 +179,7 @@ impl<S: Default> View<S> {
     }
 
     fn vanish(&mut self, key: &str, now: Instant) {
+        self.health.forget(key);
         let Some(old) = self.get(key).filter(|old| !old.last_resort) else { return };
         let kept = (old.record.state != State::Draining).then(|| Instance {
             record: old.record.clone(),

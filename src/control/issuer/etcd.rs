@@ -15,7 +15,7 @@ use crate::{
     control::{secrets::SecretStore, services::Services, trust::Seed},
     identity::{Authority, grant::StoreGrant},
     protocol::AgentName,
-    registry::{self, MARKS, PREFIX},
+    registry::{self, HEALTH, MARKS, PREFIX},
 };
 
 /// etcd's name for its administrator, and for that user's role.
@@ -154,10 +154,11 @@ impl Admin for EtcdAdmin {
         let own = (*agent != self.console).then(|| {
             [
                 Permission::write(format!("{PREFIX}{agent}/")),
+                Permission::write(format!("{HEALTH}{agent}/")),
                 Permission::read_write(format!("{MARKS}{agent}/")),
             ]
         });
-        for access in std::iter::once(Permission::read(PREFIX)).chain(own.into_iter().flatten()) {
+        for access in [PREFIX, HEALTH].map(Permission::read).into_iter().chain(own.into_iter().flatten()) {
             client.role_grant_permission(&name, access.with_prefix()).await?;
         }
         match self.passwords.as_ref().map(|seed| password(seed, agent)) {

@@ -95,7 +95,12 @@ async fn errors_backlog_and_pauses_in_the_health_answer_move_the_traffic() {
         replicas.gets_it_back().await;
     }
     agent.page("/health", 200, json!({"gc_pause_ms": 2500}));
-    let paused = replicas.loses_its_traffic("degraded", 25).await;
+    let record = replicas.loses_its_traffic("degraded", 25).await;
+    let health = async || entry_under(HEALTH, &replicas.etcd, &replicas.subject).await.unwrap();
+    let paused = health().await;
+    // Its first write, and one each on entering and leaving `unhealthy`.
+    assert_eq!(record.version(), 3);
+    assert!(paused.value().len() < 200 && paused.lease() == record.lease());
 
     // Figures that change no state cause no write.
     for backlog in 1..=5 {
@@ -103,7 +108,8 @@ async fn errors_backlog_and_pauses_in_the_health_answer_move_the_traffic() {
         let seen = async || replicas.subject.metrics().await.sum("reach_agent_backlog", &[]);
         eventually("the probe sees it", async || seen().await == f64::from(backlog)).await;
     }
-    assert_eq!(registered(&replicas.etcd, &replicas.subject).await.version(), paused.version());
+    assert_eq!(registered(&replicas.etcd, &replicas.subject).await.version(), record.version());
+    assert_eq!(health().await.version(), paused.version());
 }
 
 #[tokio::test]

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 const PREFIX: &str = "/agent-reach/registry/";
+const HEALTH: &str = "/agent-reach/health/";
 /// The shortest that etcd grants.
 const LEASE: Duration = Duration::from_secs(2);
 
@@ -26,7 +27,11 @@ fn through(relay: &Relay) -> Value {
 
 /// What etcd holds for a sidecar, if it answers and holds anything.
 async fn entry(etcd: &Client, sidecar: &Sidecar) -> Option<KeyValue> {
-    let found = etcd.kv_client().get(PREFIX, Some(GetOptions::new().with_prefix())).await.ok()?;
+    entry_under(PREFIX, etcd, sidecar).await
+}
+
+async fn entry_under(prefix: &str, etcd: &Client, sidecar: &Sidecar) -> Option<KeyValue> {
+    let found = etcd.kv_client().get(prefix, Some(GetOptions::new().with_prefix())).await.ok()?;
     let end = format!("/{}", sidecar.instance);
     found.kvs().iter().find(|entry| entry.key().ends_with(end.as_bytes())).cloned()
 }
@@ -35,14 +40,19 @@ async fn registered(etcd: &Client, sidecar: &Sidecar) -> KeyValue {
     eventually_some("it is registered", async || entry(etcd, sidecar).await).await
 }
 
-/// Waits until the sidecar's record has this state and weight.
+/// Waits until the newer of the sidecar's two keys has this state and weight, and gives its record.
 async fn publishes(etcd: &Client, sidecar: &Sidecar, state: &str, weight: u32) -> KeyValue {
     let fits = |entry: &KeyValue| {
         let record: Value = serde_json::from_slice(entry.value()).unwrap_or_default();
         record["state"] == state && record["weight"] == weight
     };
     let what = format!("{} publishes {state} with weight {weight}", sidecar.instance);
-    eventually_some(&what, async || entry(etcd, sidecar).await.filter(fits)).await
+    eventually_some(&what, async || {
+        let (record, health) = (entry(etcd, sidecar).await?, entry_under(HEALTH, etcd, sidecar).await);
+        let newer = health.filter(|health| health.mod_revision() > record.mod_revision());
+        fits(newer.as_ref().unwrap_or(&record)).then_some(record)
+    })
+    .await
 }
 
 /// Whether a call to `agent` is answered by this instance within a second.
