@@ -11,7 +11,7 @@ PYTHON_SOURCE := $(shell find $(wildcard benches clients examples) -name '*.py' 
 # Most integration tests wait on other processes, so more of them than cores can run at once.
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: build demo test conformance test-upgrade test-cluster test-cluster-tools lint audit bench chaos tune
+.PHONY: build demo test conformance test-upgrade test-cluster test-cluster-tools lint audit bench chaos test-load tune
 
 # Slow to build and fastest to run: optimised as a whole, and guided by what `make tune` recorded.
 build:
@@ -84,6 +84,11 @@ chaos: $(if $(REACH_BIN),,build)
 	REACH_BIN=$(abspath $(or $(REACH_BIN),target/release/reach)) CHAOS_CALLS=$(CHAOS_CALLS) \
 	CHAOS_RATE=$(CHAOS_RATE) CHAOS_WORK_MS=$(CHAOS_WORK_MS) CHAOS_SEED=$(CHAOS_SEED) CHAOS_FLOOR=$(CHAOS_FLOOR) \
 	cargo test --locked --test it -- chaos:: --nocapture --test-threads 1
+
+# Heavy traffic beside bystanders. It takes REACH_BIN as `make chaos` does.
+test-load: $(if $(REACH_BIN),,build)
+	@scripts/install.sh python3 openssl etcd redis-server redis-cli h2load node
+	python3 -m benches crowd --binary $(or $(REACH_BIN),target/release/reach)
 
 # Records the profile of `make build` again, after a change of toolchain, of dependencies, or of
 # the code that every call runs.

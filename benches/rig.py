@@ -58,6 +58,11 @@ class Process:
             for name, field in (("RssAnon", "RssAnon:"), ("RSS", "VmRSS:"))
         }
 
+    def peak_mib(self) -> float:
+        """The highest that its RSS has been."""
+        status = Path(f"/proc/{self.child.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
     def wait_until(self, what: str, check: Callable[[], bool]) -> None:
         deadline = time.monotonic() + PATIENCE
         while not check():

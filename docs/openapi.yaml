@@ -387,7 +387,7 @@ components:
             capability_not_found, not_found, intent_not_supported, already_executed, outcome_unknown,
             message_id_reused, plan_required, context_locked, ambiguous_capability, too_large,
             schema_violation, rate_limited, agent_failed, unavailable, overloaded,
-            store_unavailable, timeout]
+            quota_exceeded, store_unavailable, timeout]
         status: {type: integer}
         title: {type: string}
         detail: {type: string, description: The cause and the remedy.}

@@ -12,7 +12,7 @@ from ..report import show
 from ..rig import BenchError, Rig, fetch
 
 SECONDS = 60
-HEAP_MIB, ENTRIES = 700, 5_500_000
+HEAP_MIB, ENTRIES = 780, 5_500_000
 
 
 def run(rig: Rig) -> None:

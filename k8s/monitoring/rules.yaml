@@ -94,7 +94,7 @@ groups:
         annotations:
           summary: "Redis has lost data of {{ $labels.agent }}"
           runbook: docs/monitoring.md#reachstorelostdata
-      # Kept answers stop at three quarters, so past this it is records that fill Redis.
+      # Caches and any one agent's keys stop near three quarters.
       - alert: ReachStoreNearlyFull
         expr: max(reach_store_memory_ratio) > 0.85
         for: 2m
@@ -102,6 +102,13 @@ groups:
         annotations:
           summary: "Redis is {{ $value | humanizePercentage }} full"
           runbook: docs/monitoring.md#reachstorenearlyfull
+      - alert: ReachStoreQuota
+        expr: max by (agent, of) (reach_store_quota_ratio) > 0.9
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.agent }} has {{ $value | humanizePercentage }} of the {{ $labels.of }} that it may keep"
+          runbook: docs/monitoring.md#reachstorequota
       # The issuer's certificates are renewed at half of their life, and cert-manager's at a third.
       - alert: ReachCertificateExpiring
         expr: |

@@ -13,6 +13,10 @@ store: {sentinel: {{ toJson .Values.redis.external.sentinel }}}
 {{- else }}
 store: {redis: {{ include "reach.redisUrl" . | quote }}}
 {{- end }}
+{{- with regexFind "^[0-9]+[MG]i$" (dig "limits" "memory" "" .Values.gateway.resources | toString) }}
+# Seven eighths of the container's limit, as for an injected sidecar.
+limits: {memory: {{ max 32 (div (mul 7 (regexFind "[0-9]+" .) (ternary 1024 1 (hasSuffix "Gi" .))) 8) }}MiB}
+{{- end }}
 # Until the Service has stopped sending connections here.
 drain: {grace: 5s}
 gateway:

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, BodyStream, StreamBody};
 use super::events::{self, RawEvents};
 use crate::{
     protocol::headers,
-    transport::{Body, BoxError},
+    transport::{Body, BoxError, Memory},
 };
 
 /// Whether this is a successful answer that is one JSON document, and is not compressed.
@@ -30,6 +30,7 @@ pub async fn peek(body: &mut Body, limit: usize) -> Option<Bytes> {
                 if frame.data_ref().is_some_and(|more| read.len() + more.len() <= limit) =>
             {
                 let more = frame.into_data().unwrap_or_default();
+                Memory::make_room(read.len(), more.len()).await;
                 read = if read.is_empty() { more } else { joined(read, &more) };
             }
             stop => break stop,
@@ -86,6 +87,7 @@ pub async fn messages(
             let Some(Ok(data)) = data else {
                 return Ok(Some((Frame::data(reader.rest().into()), (body, None, change))));
             };
+            Memory::make_room(reader.held(), data.len()).await;
             for event in reader.push(&data) {
                 out.extend(changed_event(event, &change).await);
             }

@@ -122,6 +122,19 @@ pub fn check_values(settings: &Settings, document: &mut Document) {
         let remedy = format!("write a duration from {} to 24h", humantime::format_duration(least));
         require(setting, (least..=LONGEST).contains(&value), &remedy);
     }
+    for (setting, value, least) in [
+        ("store.keep.replay", store.keep.replay, 0),
+        ("store.keep.contexts", store.keep.contexts, 1),
+        ("store.keep.tasks", store.keep.tasks, 1),
+    ] {
+        let holds = (Duration::from_secs(least)..=30 * LONGEST).contains(&value);
+        require(setting, holds, &format!("write a duration from {least}s to 30d"));
+    }
+    for (setting, most) in
+        [("store.max_keys", store.max_keys), ("store.max_sessions", store.max_sessions)]
+    {
+        require(setting, most != Some(0), "write a number above 0, or leave it out");
+    }
     require(
         "store.edge_interval",
         store.edge_interval.is_zero() || (100..=30_000).contains(&store.edge_interval.as_millis()),
@@ -142,6 +155,11 @@ pub fn check_values(settings: &Settings, document: &mut Document) {
     {
         require(setting, value.as_u64() >= 1000, "write a size of 1KiB or more, with its unit");
     }
+    require(
+        "limits.memory",
+        limits.memory.is_none_or(|memory| memory >= super::Limits::LEAST_MEMORY),
+        "write a size of 32MiB or more, with its unit",
+    );
     require("limits.json_values", limits.json_values > 0, "write a number above 0");
     require(
         "limits.json_depth",

@@ -249,6 +249,9 @@ impl Default for DrainSettings {
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Limits {
+    /// The process's private memory. Near it, calls wait or are refused. Default: no limit.
+    #[schemars(with = "Option<String>")]
+    pub memory: Option<ByteSize>,
     /// A request's or response's headers, and its trailers.
     #[schemars(with = "String")]
     pub headers: ByteSize,
@@ -271,9 +274,14 @@ pub struct Limits {
     pub open_calls: usize,
 }
 
+impl Limits {
+    pub const LEAST_MEMORY: ByteSize = ByteSize::mib(32);
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {
+            memory: None,
             headers: ByteSize::kib(64),
             buffered_body: ByteSize::mib(16),
             buffered_total: ByteSize::mib(64),

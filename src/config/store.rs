@@ -29,9 +29,14 @@ pub struct StoreSettings {
     #[serde(with = "humantime_serde")]
     #[schemars(with = "String")]
     pub timeout: Duration,
-    /// What this agent's kept answers may take in Redis. Past it, the oldest go.
+    /// What this agent's kept answers and replay records may take in Redis. Past it, the oldest go.
     #[schemars(with = "String")]
     pub budget: ByteSize,
+    /// The most idempotency records that this agent may have. Default: its share of Redis.
+    pub max_keys: Option<u64>,
+    /// The most sessions that it may have. Default: its share of Redis.
+    pub max_sessions: Option<u64>,
+    pub keep: Lifetimes,
     /// What the store may hold when it is in memory.
     #[schemars(with = "String")]
     pub memory_limit: ByteSize,
@@ -54,6 +59,9 @@ impl Default for StoreSettings {
             on_loss: OnLoss::default(),
             timeout: Duration::from_secs(2),
             budget: ByteSize::mib(128),
+            max_keys: None,
+            max_sessions: None,
+            keep: Lifetimes::default(),
             memory_limit: ByteSize::mib(64),
             edge_interval: Duration::from_secs(5),
         }
@@ -64,6 +72,31 @@ impl StoreSettings {
     /// Whether a Redis is named, directly or through Sentinel.
     pub fn names_redis(&self) -> bool {
         self.redis.is_some() || !self.sentinel.urls.is_empty()
+    }
+}
+
+/// How long things are kept. Keys and answers have theirs in the profile, under `idempotency`.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Lifetimes {
+    /// A session's replay record, after its last turn. `0s` keeps none.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
+    pub replay: Duration,
+    /// That a context has had an `execute_once` call, or a plan.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
+    pub contexts: Duration,
+    /// Which replica and which subject have a task, after its last use.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
+    pub tasks: Duration,
+}
+
+impl Default for Lifetimes {
+    fn default() -> Self {
+        let day = Duration::from_secs(24 * 3600);
+        Self { replay: day, contexts: day, tasks: day }
     }
 }
 

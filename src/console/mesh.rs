@@ -18,6 +18,8 @@ const LISTED_SUSPICIONS: usize = 200;
 pub struct Mesh<'r> {
     now_ms: u64,
     problems: &'r [String],
+    /// How full it is, and who fills it.
+    store: Option<String>,
     total: Figures,
     agents: Vec<Agent<'r>>,
     edges: Vec<Link<'r>>,
@@ -153,6 +155,7 @@ fn describe_at(reading: &Reading, seconds: u64, now_ms: u64) -> Mesh<'_> {
     Mesh {
         now_ms,
         problems: &reading.problems,
+        store: reading.fullness.line(),
         total: total.figures(&window),
         agents: agents.into_iter().map(agent).collect(),
         edges: links.into_iter().map(link).collect(),

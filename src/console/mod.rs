@@ -2,6 +2,7 @@
 //! registry and the store, and only while someone is looking.
 
 mod access;
+mod fullness;
 mod history;
 mod losses;
 mod mesh;
@@ -12,6 +13,7 @@ mod sessions;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 pub use access::Access;
+use fullness::Fullness;
 use history::History;
 use tokio::{
     sync::{Mutex, MutexGuard},
@@ -52,6 +54,7 @@ pub struct Console {
 struct Reading {
     records: Vec<Record>,
     history: History,
+    fullness: Fullness,
     /// Why some of it is missing or old.
     problems: Vec<String>,
     fresh_until: Option<Instant>,
@@ -101,7 +104,7 @@ impl Console {
         if reading.fresh_until.is_some_and(|until| began < until) {
             return reading;
         }
-        let Reading { records, history, problems, fresh_until } = &mut *reading;
+        let Reading { records, history, fullness, problems, fresh_until } = &mut *reading;
         problems.clear();
         match in_time(self.registry.list(None)).await {
             Ok(listed) => *records = listed,
@@ -109,7 +112,13 @@ impl Console {
         }
         problems.extend(losses::problem(records));
         if let Some(store) = &self.store {
-            let read = in_time(history.catch_up(store, records)).await;
+            let read = in_time(async {
+                history.catch_up(store, records).await?;
+                fullness.catch_up(store, history.agents.keys().cloned().collect()).await;
+                Ok(())
+            });
+            let read = read.await;
+            problems.extend(fullness.problems());
             problems.extend(read.err().map(|why| format!("Cannot read the store: {why:#}")));
         } else {
             problems.push(

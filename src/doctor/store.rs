@@ -34,12 +34,12 @@ pub async fn check(
         Err(error) => return broken(error),
     };
     // First, since a store that is full still answers this.
-    let usage = within("Redis", store.usage()).await;
-    if let Some(usage) = usage.as_ref().ok().filter(|usage| usage.is_nearly_full()) {
-        return full(*usage);
-    }
-    if let Err(error) = usage {
-        return broken(&error);
+    let usage = match within("Redis", store.usage()).await {
+        Ok(usage) => usage,
+        Err(error) => return broken(&error),
+    };
+    if let Some(finding) = shortage(usage) {
+        return finding;
     }
     if let Err(error) = within("Redis", store.set_affinity(&["doctor"], "", TRIAL_LIFE)).await {
         return broken(&error);
@@ -54,24 +54,38 @@ pub async fn check(
     review.unchecked.extend(unseen);
     let apart = apart(settings, store, records.unwrap_or_default());
     let mut finding = judge(settings, standing, &apart, &review);
+    if settings.store.names_redis() {
+        finding.detail += &format!("; {}", fullness(usage));
+    }
     if !review.unchecked.is_empty() {
         finding.detail += &format!(". Not checked: {}", review.unchecked.join("; "));
     }
     finding
 }
 
-fn full(usage: Usage) -> Finding {
-    let (used, limit, own) =
-        (ByteSize(usage.used), ByteSize(usage.limit.unwrap_or(0)), ByteSize(usage.answers));
-    let detail = format!(
-        "the store holds {used} of {limit}, and refuses keyed calls when it is full; this agent's kept answers take {own}"
-    );
-    let remedy = "raise Redis's maxmemory or store.memory_limit, or shorten idempotency.within at the busiest agents";
-    if used >= limit {
-        Finding::fail("store", detail, remedy)
-    } else {
-        Finding::warn("store", detail, remedy)
-    }
+fn fullness(usage: Usage) -> String {
+    let limit = usage.limit.map_or(String::new(), |limit| format!(" of {}", ByteSize(limit)));
+    format!("the store holds {}{limit}, and this agent has {usage}", ByteSize(usage.used))
+}
+
+fn shortage(usage: Usage) -> Option<Finding> {
+    let (ratio, why, remedy) = match usage.near_quota() {
+        _ if usage.is_nearly_full() => (
+            usage.ratio()?,
+            "keyed calls are refused when it is full".to_owned(),
+            "raise Redis's maxmemory or store.memory_limit, or shorten idempotency.within at the busiest agents",
+        ),
+        Some(quota) => {
+            let (ratio, what) = (usage.quota_ratio(quota), quota.as_str());
+            (ratio, format!("that is {:.0}% of its quota of {what}", ratio * 100.), quota.remedy())
+        }
+        None => return None,
+    };
+    let detail = format!("{}: {why}", fullness(usage));
+    Some(match ratio >= 1. {
+        true => Finding::fail("store", detail, remedy),
+        false => Finding::warn("store", detail, remedy),
+    })
 }
 
 /// Also says which loss could have been missed.

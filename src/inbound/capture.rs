@@ -7,7 +7,10 @@ use futures_util::stream;
 use http::{HeaderMap, header, response};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
-use tokio::sync::mpsc;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout_at},
+};
 
 use crate::{
     config::Limits,
@@ -101,19 +104,25 @@ impl Capture {
         Ok(())
     }
 
-    /// The same for an answer whose only way out is the store. It waits for room, and the agent with it.
-    pub async fn fill_patiently(&mut self, body: &mut Body) -> Result<(), BoxError> {
+    /// The same for an answer whose only way out is the store. It waits for room, and the agent with
+    /// it. At `until` the copy is given up, while there is still time to record that the call ran.
+    pub async fn fill_patiently(
+        &mut self,
+        body: &mut Body,
+        until: Instant,
+    ) -> Result<(), BoxError> {
         let mut share = self.share.take();
-        while !self.ended && self.data.len() <= FREE {
+        while !self.ended && self.data.len() + self.left.unwrap_or(0) <= FREE {
             self.read(body).await?;
         }
-        let most =
-            self.left.map_or(Answer::LIMIT, |left| self.data.len() + left).min(Answer::LIMIT);
-        if let Some(share) = share.as_mut().filter(|_| self.data.len() > FREE) {
-            share.grow(most).await;
-            self.data.reserve_exact(self.left.unwrap_or(0));
+        let size = self.data.len() + self.left.unwrap_or(0);
+        let most = if self.left.is_some() || self.ended { size } else { Answer::LIMIT };
+        self.is_kept = size <= Answer::LIMIT;
+        if let Some(share) = share.as_mut().filter(|_| self.is_kept && size > FREE) {
+            self.is_kept = timeout_at(until, share.grow(most)).await.is_ok();
+            self.data.reserve_exact(self.left.filter(|_| self.is_kept).unwrap_or(0));
         }
-        (self.share, self.is_kept) = (share, self.data.len() <= Answer::LIMIT);
+        self.share = share;
         self.fill(body).await
     }
 

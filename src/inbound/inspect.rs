@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::{HeaderMap, HeaderValue, Method, Response, header, response};
 use http_body::Frame;
@@ -14,7 +14,7 @@ use crate::{
     adapters::{self, address::Own},
     policy::{Contract, Inspection, Inspector},
     protocol::{Code, Delivered, Problem, headers},
-    transport::{Body, BoxError},
+    transport::{Body, BoxError, FREE, Share, charged},
 };
 
 impl Inbound {
@@ -30,6 +30,8 @@ impl Inbound {
         let inspects = |contract: &&Arc<Contract>| contract.inspects_answers();
         let has_result = |_: &_| call.method != Method::HEAD && call.operation.arguments.is_none();
         let contract = call.contract().filter(inspects).filter(has_result).cloned();
+        let contract =
+            contract.map(|contract| (contract, self.inspected.share(call.caller.as_str())));
         if contract.is_some() {
             // A compressed answer could not be read.
             call.headers.remove(header::ACCEPT_ENCODING);
@@ -42,8 +44,8 @@ impl Inbound {
         }
         match contract {
             // Boxed, so that the future of every call does not carry this.
-            Some(contract) if is_whole_result(&response) => {
-                Box::pin(self.inspect(&contract, response)).await
+            Some((contract, share)) if is_whole_result(&response) => {
+                Box::pin(self.inspect(&contract, response, share)).await
             }
             _ => Ok(response),
         }
@@ -53,10 +55,11 @@ impl Inbound {
         &self,
         contract: &Arc<Contract>,
         response: Response<Body>,
+        share: Share,
     ) -> Result<Response<Body>, Problem> {
         let (mut head, mut body) = response.into_parts();
         let (mut bytes, more) =
-            read_ahead(&mut body).await.map_err(|error| self.broke_off(&error))?;
+            read_ahead(&mut body, share).await.map_err(|error| self.broke_off(&error))?;
         if more.as_ref().is_none_or(Frame::is_trailers) {
             let inspection = self.inspector.inspect(contract, &bytes, &self.json).await;
             bytes = self.mark(&mut head, inspection).unwrap_or(bytes);
@@ -114,13 +117,19 @@ fn is_json(fields: &HeaderMap) -> bool {
 }
 
 /// The body's data, and the frame that stopped the reading early: trailers, or data past the limit.
-async fn read_ahead(body: &mut Body) -> Result<(Bytes, Option<Frame<Bytes>>), BoxError> {
-    let mut read = BytesMut::new();
+async fn read_ahead(
+    body: &mut Body,
+    mut share: Share,
+) -> Result<(Bytes, Option<Frame<Bytes>>), BoxError> {
+    let mut read = Vec::new();
     while let Some(frame) = body.frame().await.transpose()? {
         match frame.data_ref().filter(|data| read.len() + data.len() <= Inspector::LARGEST) {
             Some(data) => read.extend_from_slice(data),
-            None => return Ok((read.freeze(), Some(frame))),
+            None => return Ok((charged(read, Some(share)), Some(frame))),
+        }
+        if read.len() > FREE {
+            share.grow(read.len()).await;
         }
     }
-    Ok((read.freeze(), None))
+    Ok((charged(read, Some(share)), None))
 }

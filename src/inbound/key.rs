@@ -65,13 +65,13 @@ impl Inbound {
         let (keyed, scope, id) = (Keyed::of(call, rules)?, call.scope(), call.message.as_str());
         let capability = call.capability_name().map(str::to_owned);
         let meaning = |intent: Option<Intent>| {
-            format!("{}{}", key.fingerprint, intent.map_or("", Intent::as_str))
+            store::digest(&[&key.fingerprint, intent.map_or("", Intent::as_str)])
         };
         // A plan or a validation is the same only as its exact repeat, and uses up no declared key.
         let rehearsal = call.intent.filter(|intent| !intent.has_side_effect());
         let by_id = RecordKey {
             name: RecordKey::name_of(&scope, id),
-            meaning: meaning(call.intent),
+            meaning: stored(meaning(call.intent)),
             fingerprint: format_1_fingerprint(call, key.format_1.as_deref()),
             holder: keyed.by_declared.then(|| holder(&scope, &call.headers)),
             target: call.target.to_string(),
@@ -105,7 +105,12 @@ impl Inbound {
             true => (rules.key_life(), meaning(rehearsal)),
             false => (by_id.within, meaning(call.intent)),
         };
-        let main = RecordKey { name, within, meaning, details: Some(details), ..by_id.clone() };
+        let (meaning, details) = (stored(meaning), Some(details));
+        let mut main = RecordKey { name, within, meaning, details, ..by_id.clone() };
+        if keyed.by_declared {
+            // No older sidecar knows this record's name.
+            main.fingerprint.clear();
+        }
         Ok(Some(Keys { main, id: has_two.then_some(by_id), is_declared: keyed.by_declared }))
     }
 }
@@ -152,12 +157,18 @@ impl Keyed {
     }
 }
 
+/// A meaning is only ever compared with that of another call with the same key, so 48 bits do.
+fn stored(mut meaning: String) -> String {
+    meaning.truncate(12);
+    meaning
+}
+
 /// Who may have the answer: this caller, with these credentials.
 fn holder(scope: &str, fields: &HeaderMap) -> String {
     let values = [header::AUTHORIZATION, header::COOKIE].map(|name| {
         fields.get_all(name).iter().map(|value| hex::encode(value) + " ").collect::<String>()
     });
-    store::digest(&[scope, &values[0], &values[1]])
+    store::digest(&[scope, &values[0], &values[1]])[..32].to_owned()
 }
 
 /// What an older sidecar requires to be the same in a resend.

@@ -87,6 +87,8 @@ pub struct Inbound {
     buffers: Buffers,
     /// For answers on their way to or from the store, which a slow caller can keep in memory.
     answers: Buffers,
+    /// A budget apart, since an answer that was inspected is still held while it waits for `answers`.
+    inspected: Buffers,
     owned: tasks::Owned,
     closed: AtomicBool,
     /// The same, for those that wait. Asking it takes a lock.
@@ -115,6 +117,7 @@ impl Inbound {
             seal: Seal::generate()?,
             buffers: Buffers::for_peers(&settings.limits),
             answers: capture::budget(&settings.limits),
+            inspected: capture::budget(&settings.limits),
             owned: tasks::Owned::default(),
             closed: false.into(),
             closing: CancellationToken::new(),
@@ -163,7 +166,7 @@ impl Inbound {
         trail: &mut Trail<'_>,
     ) -> Result<Response<Body>, Problem> {
         let (head, body) = request.into_parts();
-        let (open, active) = self.admit()?;
+        let (open, active) = self.admit(&peer)?;
         let mut call = self.verify(peer, head, active, open)?;
         if call.headers.contains_key(headers::RESULT_STATUS) {
             return Box::pin(self.take_callback(call, body, trail)).await;
@@ -231,9 +234,9 @@ impl Inbound {
         self.unavailable("is draining: try again, to reach another")
     }
 
-    fn admit(&self) -> Result<(OpenCall, Arc<ActiveProfile>), Problem> {
+    fn admit(&self, peer: &AgentName) -> Result<(OpenCall, Arc<ActiveProfile>), Problem> {
         // Counted first, so that a drain which has closed the port either sees this call or stops it.
-        let open = self.agent.open.enter()?;
+        let open = self.agent.open.enter(peer.as_str())?;
         if self.closed.load(Relaxed) {
             return Err(self.draining());
         }

@@ -226,7 +226,8 @@ impl Run {
     /// may be working as it writes.
     async fn read_out(&self, capture: &mut Capture, body: &mut Body) -> Result<(), BoxError> {
         let read = async {
-            capture.fill_patiently(body).await?;
+            let halfway = Instant::now() + self.deadline.duration_since(Instant::now()) / 2;
+            capture.fill_patiently(body, halfway).await?;
             while !capture.ended {
                 capture.take_unsent();
                 capture.read(body).await?;

@@ -138,7 +138,7 @@ impl Outbound {
     }
 
     async fn carry(&self, call: &mut OutboundCall, body: Body) -> Result<Response<Body>, Problem> {
-        let open = self.open.enter()?;
+        let open = self.open.enter(call.to.agent.as_str())?;
         let limit = call.timeout.unwrap_or(timeout::DEFAULT);
         let prepared = timeout_at(call.started + limit, self.prepare(call, body)).await;
         let members = prepared.map_err(|_| timeout::exceeded(limit, Delivered::No))??;

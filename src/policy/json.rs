@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use crate::{
     config::Limits,
     protocol::{Code, Problem, excerpt},
-    transport::{SMALL, offload},
+    transport::{Memory, SMALL, offload},
 };
 
 /// serde_json stops one level short of the 128 that we allow, so a fresh parser takes over here.
@@ -19,6 +19,9 @@ const RELAY_DEPTH: usize = 100;
 
 /// A parsed object takes about 700 bytes however small it is, which is as much as this many values.
 const OBJECT_WEIGHT: usize = 8;
+
+/// Memory is looked at after each stretch of this many values, which is about 3 MiB.
+const STRETCH: usize = 1 << 15;
 
 #[derive(Clone)]
 pub struct JsonReader {
@@ -53,15 +56,15 @@ impl JsonReader {
     }
 
     fn parse(&self, body: &[u8]) -> Result<Value, Problem> {
-        let (values, exceeded) = (Cell::new(0), Cell::new(false));
+        let (values, exceeded) = (Cell::new(0), Cell::new(None));
         let seed = Seed { reader: self, depth: 0, values: &values, exceeded: &exceeded };
         let mut parser = serde_json::Deserializer::from_slice(
             body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body),
         );
         let parsed = seed.deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
         parsed.map_err(|error| match exceeded.get() {
-            true => Problem::refusal(Code::TooLarge, format!("the body {error}")),
-            false => Problem::refusal(
+            Some(code) => Problem::refusal(code, format!("the body {error}")),
+            None => Problem::refusal(
                 Code::SchemaViolation,
                 format!("the body is not JSON: {error}: send one JSON value, uncompressed"),
             ),
@@ -74,7 +77,7 @@ struct Seed<'r> {
     reader: &'r JsonReader,
     depth: usize,
     values: &'r Cell<usize>,
-    exceeded: &'r Cell<bool>,
+    exceeded: &'r Cell<Option<Code>>,
 }
 
 impl Seed<'_> {
@@ -84,7 +87,16 @@ impl Seed<'_> {
     }
 
     fn count<E: Error>(self, values: usize) -> Result<(), E> {
-        self.values.set(self.values.get() + values);
+        let before = self.values.replace(self.values.get() + values);
+        // A list that grows is moved, and for that moment is there twice.
+        if before / STRETCH < self.values.get() / STRETCH
+            && !Memory::now().has_room_for(before * size_of::<Value>())
+        {
+            self.exceeded.set(Some(Code::Unavailable));
+            let why =
+                "cannot be checked in the memory that is left (try later, or raise limits.memory)";
+            return Err(E::custom(why));
+        }
         self.within(
             self.values.get(),
             self.reader.values,
@@ -97,7 +109,7 @@ impl Seed<'_> {
         if count <= most {
             return Ok(());
         }
-        self.exceeded.set(true);
+        self.exceeded.set(Some(Code::TooLarge));
         Err(E::custom(format!("has over {most} {what} (send fewer, or see limits.{key})")))
     }
 }

@@ -7,7 +7,10 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::{Contract, JsonReader, table};
-use crate::config::ResultSettings;
+use crate::{
+    config::ResultSettings,
+    protocol::{Code, Problem},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Suspicion {
@@ -54,7 +57,11 @@ impl Inspector {
         reader: &JsonReader,
     ) -> Inspection {
         let (inspector, contract, text) = (self.clone(), contract.clone(), body.clone());
-        let judge = move |json: Result<Value, _>| inspector.judge(&contract, json.ok(), &text);
+        let judge = move |json| match json {
+            // A lack of memory says nothing of the answer.
+            Err(Problem { code: Code::Unavailable, .. }) => Inspection::default(),
+            json => inspector.judge(&contract, json.ok(), &text),
+        };
         reader.judge(body, judge).await
     }
 

@@ -47,6 +47,7 @@ codes! {
     TooLarge "too_large" 413,
     SchemaViolation "schema_violation" 422,
     RateLimited "rate_limited" 429,
+    QuotaExceeded "quota_exceeded" 429,
     AgentFailed "agent_failed" 502,
     Unavailable "unavailable" 503,
     Overloaded "overloaded" 503,

@@ -238,7 +238,9 @@ fn may_read_health(update: &Update) -> bool {
     let is_denied = matches!(update, Update::Away(why) if is_denial(why));
     if is_denied {
         WARNED.call_once(|| {
-            tracing::warn!("peers that are degraded may look ready: let this etcd user read {HEALTH}");
+            tracing::warn!(
+                "peers that are degraded may look ready: let this etcd user read {HEALTH}"
+            );
         });
     }
     !is_denied

@@ -56,7 +56,16 @@ impl Health {
     pub fn of(record: &Record) -> Self {
         let &Record { state, weight, backlog, last_pause_ms, keeps_sessions, .. } = record;
         let (reason, ejected) = (record.reason.clone(), record.ejected.clone());
-        Self { format: FORMAT, state, weight, backlog, last_pause_ms, reason, ejected, keeps_sessions }
+        Self {
+            format: FORMAT,
+            state,
+            weight,
+            backlog,
+            last_pause_ms,
+            reason,
+            ejected,
+            keeps_sessions,
+        }
     }
 
     pub fn key(record: &Record) -> String {

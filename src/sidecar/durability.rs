@@ -13,7 +13,7 @@ use crate::{
     config::OnLoss,
     protocol::AgentName,
     registry::{MARKS, Registry},
-    store::Store,
+    store::{Quota, Store},
     telemetry::Metrics,
 };
 
@@ -70,6 +70,14 @@ async fn look(store: Store, metrics: Arc<Metrics>) {
             metrics.gauge("reach_store_memory_ratio", help, &[]).set(usage.ratio().unwrap_or(0.));
             let help = "What this agent's kept answers take in Redis.";
             metrics.gauge("reach_store_answer_bytes", help, &[]).set(usage.answers as f64);
+            let help = "About what this agent takes in Redis in all.";
+            metrics.gauge("reach_store_held_bytes", help, &[]).set(usage.held() as f64);
+            for quota in Quota::ALL {
+                let help = "How near this agent is to its quota. At 1, new ones are refused.";
+                let gauge =
+                    metrics.gauge("reach_store_quota_ratio", help, &[("of", quota.as_str())]);
+                gauge.set(usage.quota_ratio(quota));
+            }
         }
         sleep(LOOK_EVERY).await;
     }

@@ -33,7 +33,7 @@ use crate::{
     registry::{Directory, Registration, Registry},
     store::Store,
     telemetry::Metrics,
-    transport::{AgentClient, Body, Lingering, Listener, OpenCalls, Patience, serve_http},
+    transport::{AgentClient, Body, Lingering, Listener, Memory, OpenCalls, Patience, serve_http},
 };
 
 /// What `reach sidecar` builds from its settings, and `reach dev` in memory.
@@ -100,6 +100,7 @@ impl Sidecar {
     pub fn start(parts: Parts, data: &Handle) -> anyhow::Result<Arc<Self>> {
         let Parts { mut settings, identity, registry, store } = parts;
         let name = settings.agent.name()?;
+        Memory::keep_within(&settings.limits);
         // A gateway has no port that serves without a token.
         let local =
             settings.gateway.is_none().then(|| bind(&mut settings.listen.local, "listen.local"));

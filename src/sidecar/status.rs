@@ -8,6 +8,7 @@ use super::{Serving, Sidecar};
 use crate::{
     protocol::{self, State},
     telemetry::{Direction, logs},
+    transport::Memory,
 };
 
 impl Sidecar {
@@ -83,6 +84,8 @@ impl Sidecar {
             "Agents and namespaces being watched.",
             self.outbound.directory.watches() as f64,
         );
+        let help = "The share of limits.memory that the sidecar uses. 0 if there is no limit.";
+        set("reach_memory_ratio", help, Memory::now().ratio());
         let open = [
             (Direction::Inbound, self.open_inbound()),
             (Direction::Outbound, self.outbound.open.count()),

@@ -7,10 +7,10 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{
-    Answer, Callback, Reservation, Store, StoreError, Turn,
+    Answer, Callback, Quota, Reservation, Store, StoreError, Turn,
     batch::{Batch, Op, Replies, Slot, Test},
     callbacks, digest, encode, millis, now_ms,
-    record::{CallReads, CallState, DAY, Details, LEASE, RECORD, Record, RecordKey, RecordState},
+    record::{CallReads, CallState, Details, LEASE, RECORD, Record, RecordKey, RecordState},
     reservation::{Held, HeldRecord},
 };
 use crate::protocol::{ContextId, SessionId};
@@ -56,6 +56,7 @@ pub enum Admission {
     Yielded,
     ExecutedInContext,
     ContextLocked,
+    OverQuota(Quota),
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +66,7 @@ enum Refusal {
     QueueFull,
     Locked,
     Withdrawn,
+    Quota(Quota),
 }
 
 impl Store {
@@ -100,6 +102,7 @@ impl Store {
                 None => Admission::Duplicate(CallState::Unknown),
             },
             Some(Refusal::Once) => Admission::ExecutedInContext,
+            Some(Refusal::Quota(quota)) => Admission::OverQuota(quota),
             Some(Refusal::Locked) => Admission::ContextLocked,
             Some(Refusal::Withdrawn) => return Err(StoreError::unsent("the record came too late")),
             Some(Refusal::QueueFull) => {
@@ -171,6 +174,13 @@ impl Store {
         if !held.records.is_empty() || held.lock.is_some() {
             tests.push((Refusal::Withdrawn, (self.withdrawal(held), Test::Absent)));
         }
+        let key = entry.key.as_ref().map(|_| (Quota::Keys, None));
+        let session = entry.session.as_ref().map(|(id, _)| self.session_key(&entry.scope, id));
+        for (quota, unless) in
+            key.into_iter().chain(session.map(|key| (Quota::Sessions, Some(key))))
+        {
+            tests.extend(self.within(quota, unless).map(|test| (Refusal::Quota(quota), test)));
+        }
         tests
     }
 
@@ -191,7 +201,7 @@ impl Store {
                 self.list_call(batch, name, details);
             }
             if let Some(once) = &own.once {
-                batch.add(once, Op::set(held.owner.clone(), DAY));
+                batch.add(once, Op::set(held.owner.clone(), self.0.settings.keep.contexts));
             }
             if let Some(callback) = &entry.callback {
                 self.queue_callback(batch, name, callback, left);

@@ -9,16 +9,12 @@ use super::{
     Store, StoreError,
     batch::{Batch, Op, Replies, Test},
     digest, encode,
-    record::DAY,
 };
 use crate::protocol::ContextId;
 
 /// The stored names of a task's replica and of its subject.
 const OWNER: &str = "a2a-owner";
 const HOLDER: &str = "a2a-holder";
-
-/// Counted from a task's latest use. It is long, since a task may wait for a person.
-const OWNED_FOR: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
@@ -87,7 +83,10 @@ impl Store {
                 holder.map(|holder| (HOLDER, holder)).into_iter().chain([(OWNER, instance)])
             {
                 let entry = encode(&Entry { value: value.to_owned() });
-                batch.add(self.affinity_key(&[kind, key]), Op::cache(entry, OWNED_FOR));
+                batch.add(
+                    self.affinity_key(&[kind, key]),
+                    Op::cache(entry, self.0.settings.keep.tasks),
+                );
             }
         }
         self.run_if_any(batch).await.map(drop)
@@ -105,7 +104,7 @@ impl Store {
         let mut batch = Batch::default();
         let read = |key: &String| {
             let key = self.affinity_key(&[HOLDER, key]);
-            batch.add(&key, Op::Expire { life: OWNED_FOR });
+            batch.add(&key, Op::Expire { life: self.0.settings.keep.tasks });
             batch.add(key, Op::Get)
         };
         let slots: Vec<_> = keys.map(read).collect();
@@ -123,7 +122,8 @@ impl Store {
 
     /// A plan that cannot be recorded is not refused: the `execute` after it will be.
     pub async fn record_plan(&self, context: ContextId) {
-        let _ = self.set_affinity(&["plan", &context.to_string()], "", DAY).await;
+        let life = self.0.settings.keep.contexts;
+        let _ = self.set_affinity(&["plan", &context.to_string()], "", life).await;
     }
 
     pub async fn has_plan(&self, context: ContextId) -> Result<bool, StoreError> {

@@ -6,6 +6,7 @@ use tokio::{sync::Semaphore, time::Instant};
 use tokio_util::task::TaskTracker;
 
 use super::{Store, batch::Batch};
+use crate::transport::Memory;
 
 /// How long a failed write is retried: past any failover, and as long as the longest time-out.
 pub(super) const RETRY_FOR: Duration = Duration::from_secs(15 * 60);
@@ -50,7 +51,9 @@ impl Store {
     /// An answer may use half the room. That its call ran, and with which status, may use it all.
     pub(super) fn write_later(&self, mut batch: Arc<Batch>) {
         let Backlog { tasks, room } = &self.0.backlog;
-        if room.available_permits() < BACKLOG_BYTES / 2 + batch.size() {
+        let size = batch.size();
+        if room.available_permits() < BACKLOG_BYTES / 2 + size || !Memory::now().has_room_for(size)
+        {
             batch = Arc::new(batch.without_cache());
         }
         let weight = u32::try_from(batch.size().max(LEAST_BYTES)).unwrap_or(u32::MAX);

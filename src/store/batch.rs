@@ -53,13 +53,23 @@ pub enum Op {
         firm: bool,
     },
     /// Sets a value of the agent's cache, whose oldest values go once they pass `budget` bytes or
-    /// the store runs short. `ledger` is the key that lists them.
+    /// the store runs short. `ledger` is the key that lists them. With `items` above 0 it appends to a
+    /// list instead, and keeps that many.
     Keep {
         value: Bytes,
         life: Duration,
         ledger: String,
         budget: u64,
+        items: usize,
     },
+    /// Counts one more thing, `until` a time in Unix milliseconds. One with a `name` counts once.
+    Tally {
+        name: Bytes,
+        until: u64,
+        life: Duration,
+    },
+    /// How many still count.
+    Tallied,
     Delete,
     Expire {
         life: Duration,
@@ -118,6 +128,13 @@ pub enum Test {
     AtLeast(u64),
     /// The store has room beyond what it holds back for idempotency records. The key is not read.
     Roomy,
+    /// A tally is below `most`, and the store has `headroom` bytes free for each thing in it. It also
+    /// holds if the key `unless` exists.
+    WithinQuota {
+        most: u64,
+        headroom: u64,
+        unless: Option<String>,
+    },
 }
 
 impl Op {

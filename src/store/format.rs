@@ -13,6 +13,7 @@ const FORMAT: u32 = 1;
 
 /// Every key that an observer reads.
 pub const EDGE_KEYS: &str = "agent-reach:{*}:edges:*";
+pub const USAGE_KEYS: &str = "agent-reach:{*}:usage:*";
 pub const REPLAY_KEYS: &str = "agent-reach:{*}:replay:*";
 
 /// What all of an agent's keys begin with. The braces keep them in one slot of a cluster.

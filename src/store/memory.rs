@@ -16,7 +16,9 @@ use tokio::time::Instant;
 use super::{
     StoreError,
     batch::{Backend, Batch, Op, Replies, Reply, Test},
+    now_ms,
 };
+use crate::transport::{self, FREE};
 
 /// What the maps and the allocator add to a key, and to an item of a list or set.
 const KEY_OVERHEAD: usize = 256;
@@ -139,9 +141,26 @@ impl Keys {
                 self.put(key, Data::Value(Bytes::copy_from_slice(value)), after(*life), *firm);
             }
             // All agents here share `store.memory_limit`.
-            Op::Keep { value, life, .. } => {
+            Op::Keep { value, .. }
+                if value.len() > FREE && !transport::Memory::now().has_room_for(value.len()) => {}
+            Op::Keep { value, life, items: 0, .. } => {
                 return self.step(key, &Op::cache(value.clone(), *life));
             }
+            Op::Keep { value, life, items, .. } => {
+                return self
+                    .step(key, &Op::Push { item: value.clone(), keep: *items, life: *life });
+            }
+            Op::Tally { name, until, life } => {
+                let member = Bytes::from([&b"1 "[..], name].concat());
+                // No member is empty, so those with no name all stay.
+                let same = if name.is_empty() { name } else { &member };
+                let (mut ranks, now) =
+                    (self.take_ranks_without(key, same).unwrap_or_default(), now_ms());
+                ranks.retain(|(end, _)| *end > now);
+                ranks.insert(ranks.partition_point(|(end, _)| end < until), (*until, member));
+                self.put(key, Data::Ranks(ranks), after(*life), true);
+            }
+            Op::Tallied => return Reply::Value(self.tallied(key).to_string().into()),
             Op::Delete => drop(self.take(key)),
             Op::Expire { life } => {
                 if let Some(entry) = self.take(key) {
@@ -189,8 +208,19 @@ impl Keys {
             Test::Differs(value) => self.value(key) != Some(value),
             Test::Fewer(count) => self.ranks(key).map_or(0, VecDeque::len) < *count,
             Test::Roomy => true,
+            Test::WithinQuota { most, unless, .. } => {
+                unless.as_ref().is_some_and(|key| self.data(key).is_some())
+                    || self.tallied(key) < *most
+            }
             Test::AtLeast(count) => self.number(key) >= *count,
         }
+    }
+
+    fn tallied(&self, key: &str) -> u64 {
+        let now = now_ms();
+        let left =
+            |ranks: &VecDeque<_>| ranks.len() - ranks.partition_point(|(end, _)| *end <= now);
+        self.ranks(key).map_or(0, left) as u64
     }
 
     fn number(&self, key: &str) -> u64 {

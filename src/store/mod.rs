@@ -16,6 +16,7 @@ mod format;
 mod loss;
 mod memory;
 mod observer;
+mod quota;
 mod record;
 mod redis;
 mod reservation;
@@ -40,6 +41,7 @@ pub use self::{
     format::{digest, key_prefix, now_ms},
     loss::Standing,
     observer::{Observer, Recorded},
+    quota::Quota,
     record::{CallState, Details, RecordKey},
     redis::{Rights, grant, users},
     reservation::{Outcome, Reservation},
@@ -68,8 +70,7 @@ pub struct Store(Arc<Inner>);
 struct Inner {
     backend: Arc<dyn Backend>,
     prefix: String,
-    /// For kept answers, in bytes.
-    budget: u64,
+    settings: StoreSettings,
     backlog: Backlog,
     continuity: Option<Continuity>,
     /// This instance has made a callback due.
@@ -84,7 +85,8 @@ impl Store {
         login: Option<RedisLogin>,
     ) -> anyhow::Result<Self> {
         if !settings.names_redis() {
-            return Ok(Self::over(Arc::new(Memory::new(settings.memory_limit, None)), agent, None));
+            let memory = Memory::new(settings.memory_limit, None);
+            return Ok(Self::over(Arc::new(memory), agent, Some(settings)));
         }
         let redis = Redis::new(settings, login, &key_prefix(agent))?;
         Ok(Self::over(Arc::new(redis), agent, Some(settings)))
@@ -110,14 +112,18 @@ impl Store {
         self.0.backend.review().await
     }
 
-    fn over(backend: Arc<dyn Backend>, agent: &AgentName, redis: Option<&StoreSettings>) -> Self {
-        let continuity = redis.map(Continuity::new);
-        let budget = redis.map_or(u64::MAX, |settings| settings.budget.as_u64());
+    fn over(
+        backend: Arc<dyn Backend>,
+        agent: &AgentName,
+        settings: Option<&StoreSettings>,
+    ) -> Self {
+        let settings = settings.cloned().unwrap_or_default();
+        let continuity = settings.names_redis().then(|| Continuity::new(&settings));
         let (backlog, released) = Default::default();
         Self(Arc::new(Inner {
             backend,
             prefix: key_prefix(agent),
-            budget,
+            settings,
             backlog,
             continuity,
             released,

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc, time::Duration}
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Report, Store, StoreError,
+    Report, Store, StoreError, Usage,
     batch::{Backend, Batch, Op},
     decode,
     format::EDGE_KEYS,
@@ -88,6 +88,10 @@ impl Observer {
             Some(Recorded { last_turn_at, ..decode(&pair[0])? })
         };
         Ok(replies.list(index).chunks_exact(2).filter_map(read).collect())
+    }
+
+    pub async fn usage(&self, agent: &AgentName) -> Result<Usage, StoreError> {
+        Store::over(self.0.clone(), agent, None).usage().await
     }
 
     pub async fn replay(

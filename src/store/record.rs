@@ -19,7 +19,7 @@ use crate::protocol::{Code, Delivered, Idempotency, MessageId, Problem};
 pub(super) const RECORD: &str = "claim";
 pub(super) const LEASE: &str = "deadline";
 
-/// The least time for which an unknown outcome, or an `execute_once` mark, is remembered.
+/// The least time for which an unknown outcome is remembered.
 pub(super) const DAY: Duration = Idempotency::WITHIN;
 
 /// What makes a call a duplicate of another.
@@ -47,7 +47,8 @@ pub(super) struct Record {
     pub state: RecordState,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// Its short name keeps the usual record within 160 bytes, which is one of Redis's sizes.
+    #[serde(rename = "m", default, skip_serializing_if = "Option::is_none")]
     pub meaning: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holder: Option<String>,

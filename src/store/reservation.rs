@@ -285,9 +285,12 @@ impl HeldRecord {
         let Some(state) = state else { return };
         let details = self.record.details.clone().filter(|_| is_unknown);
         let details = details.map(|details| Details { ended: true, ..details });
-        let record = Record { state, status, details, ..self.record.clone() };
+        // Only a call that may yet be settled needs its owner.
+        let owner = if is_unknown { self.record.owner.clone() } else { String::new() };
+        let record = Record { owner, state, status, details, ..self.record.clone() };
         let life = if is_unknown { self.key.within.max(DAY) } else { self.key.within };
         batch.add(key, Op::set(encode(&record), life));
+        store.tally_key(batch, life);
     }
 
     /// Leaves the answer for duplicates, for polling and for the callback.
@@ -295,9 +298,8 @@ impl HeldRecord {
         let name = &self.key.name;
         let publish = |batch: &mut Batch, answer: Option<&Answer>| {
             if let Some(answer) = answer.filter(|_| !self.key.keep_answer.is_zero()) {
-                let (value, life) = (answer.encode(), self.key.keep_answer);
-                let (ledger, budget) = (store.key("answer", "ledger"), store.0.budget);
-                batch.add(store.key("answer", name), Op::Keep { value, life, ledger, budget });
+                let kept = store.keep_answer(answer.encode(), self.key.keep_answer);
+                batch.add(store.key("answer", name), kept);
             }
             if self.has_callback {
                 store.release_callback(batch, name);

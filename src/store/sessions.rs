@@ -16,7 +16,8 @@ use super::{
 use crate::protocol::{ContextId, Intent, MessageId, SessionId};
 
 const IDLE_LIFE: Duration = Duration::from_secs(30 * 60);
-const KEPT_TURNS: usize = 50;
+/// More than are shown, since turns may end in another order than they began.
+const KEPT_TURNS: usize = 12;
 const RECENT_TURNS: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -133,6 +134,7 @@ impl Store {
     pub async fn hang_up(&self, scope: &str, id: &SessionId) -> Result<bool, StoreError> {
         let (keys, mut batch) = (self.session_keys(scope, id), Batch::default());
         let count = batch.add(&keys.count, Op::Get);
+        self.untally_session(&mut batch, &keys.count);
         for key in [keys.count, keys.last, keys.begun, keys.ended] {
             batch.add(key, Op::Delete);
         }
@@ -152,6 +154,7 @@ impl Store {
         batch.when([(keys.last.clone(), Test::Differs(message_id.clone()))], |batch| {
             batch.add(&keys.count, Op::Count { life: IDLE_LIFE });
             batch.add(&keys.last, Op::cache(message_id, IDLE_LIFE));
+            self.tally_session(batch, &keys.count, IDLE_LIFE);
             batch.add(keys.begun, log(turn));
             batch.add(keys.ended, Op::Expire { life: IDLE_LIFE });
         });
@@ -167,6 +170,11 @@ impl Store {
                 batch.add(key, Op::Expire { life: IDLE_LIFE });
             }
         });
+    }
+
+    /// A key that exists for as long as the session does.
+    pub(super) fn session_key(&self, scope: &str, id: &SessionId) -> String {
+        self.session_keys(scope, id).count
     }
 
     fn session_keys(&self, scope: &str, id: &SessionId) -> Keys {

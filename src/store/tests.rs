@@ -51,6 +51,7 @@ on_both! {
     a_grant_is_for_one_callee_one_path_and_one_acceptance,
     a_duplicate_that_left_to_poll_hears_that_the_call_was_not_delivered,
     affinity_entries_expire,
+    past_a_quota_only_new_keys_and_sessions_are_refused,
     an_unknown_outcome_is_listed_until_it_is_settled,
     a_cancelled_call_stops_and_never_runs_again,
 }
@@ -422,6 +423,50 @@ async fn answers_last_an_hour_sessions_half_of_one_and_locks_as_long_as_their_ow
     tokio::time::advance(30 * MINUTE).await;
     assert_eq!(duplicate(&store, &entry).await, Some(CallState::Executed(200)));
     reservation(&store, &edit("next")).await;
+}
+
+async fn past_a_quota_only_new_keys_and_sessions_are_refused(store: Store) {
+    let settings =
+        StoreSettings { max_keys: Some(3), max_sessions: Some(1), ..store.0.settings.clone() };
+    let store = Store::over(store.0.backend.clone(), &agent("shop"), Some(&settings));
+    let over = async |entry: Entry| match store.admit(&entry).await.unwrap() {
+        Admission::OverQuota(quota) => Some(quota),
+        _ => None,
+    };
+    let mut brief = call("brief");
+    brief.key.iter_mut().for_each(|key| key.within = Duration::from_millis(1));
+    for (entry, status) in [(brief, 200), (call("freed"), 400), (call("a"), 200), (call("b"), 500)]
+    {
+        reservation(&store, &entry).await.finish(&answered(status), None).await;
+    }
+    until(async || store.usage().await.unwrap().count(Quota::Keys) == 2).await;
+    reservation(&store, &call("c")).await.finish(&Outcome::Unknown, None).await;
+    assert_eq!([over(call("d")).await, over(call("a")).await], [Some(Quota::Keys), None]);
+    assert_eq!(store.usage().await.unwrap().near_quota(), Some(Quota::Keys));
+
+    let elsewhere = || {
+        let session = turn("3").session.map(|(_, turn)| ("other".parse().unwrap(), turn));
+        Entry { session, ..turn("3") }
+    };
+    assert_eq!([over(turn("1")).await, over(turn("2")).await], [None, None]);
+    assert_eq!(over(elsewhere()).await, Some(Quota::Sessions));
+    store.hang_up("demo/buyer", &session()).await.unwrap();
+    assert_eq!(over(elsewhere()).await, None);
+}
+
+#[tokio::test]
+async fn replay_records_keep_to_their_part_of_the_budget_and_the_oldest_turns_go() {
+    let mut server = Server::start().await;
+    server.settings.budget = bytesize::ByteSize::kib(40);
+    let store = server.store("shop").await;
+    for number in 0..40 {
+        let reservation = reservation(&store, &turn(&number.to_string())).await;
+        reservation.finish(&answered(200), Some(Transcript::default())).await;
+    }
+    let kept = serde_json::json!(store.replay("demo/buyer", &session()).await.unwrap());
+    let kept = kept.as_array().unwrap();
+    assert!((5..20).contains(&kept.len()) && kept[kept.len() - 1]["turn"] == 40);
+    assert!((8000..=10_240).contains(&store.usage().await.unwrap().replay));
 }
 
 fn any_step() -> impl Strategy<Value = (String, Op)> {

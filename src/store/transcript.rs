@@ -1,8 +1,6 @@
 //! The record from which a session can be looked at afterwards. Secrets are masked on the way in,
 //! so no reader has to remember to.
 
-use std::time::Duration;
-
 use http::HeaderMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,7 +12,6 @@ use super::{
 };
 use crate::protocol::{SessionId, headers::is_secret};
 
-const LIFE: Duration = Duration::from_secs(24 * 3600);
 const KEPT_TURNS: usize = 500;
 
 /// How many of an agent's latest sessions can be listed.
@@ -137,11 +134,14 @@ impl Store {
         let session = digest(&[scope, id.as_str()]);
         let item = encode(&TranscribedTurn { turn, replay });
         let member = encode(&Indexed { scope, session_id: id.as_str() });
-        let rank = Op::Rank { member, score: now_ms(), keep: INDEXED_SESSIONS, life: LIFE };
-        let key = self.key("replay", &session);
-        batch.when([(key.clone(), Test::Roomy)], |batch| {
-            batch.add(key, Op::Push { item, keep: KEPT_TURNS, life: LIFE });
-            batch.add(self.key("replay", "index"), rank);
+        let (key, life) = (self.key("replay", &session), self.0.settings.keep.replay);
+        if life.is_zero() {
+            return;
+        }
+        batch.add(&key, self.keep_replay(item, KEPT_TURNS));
+        batch.when([(key, Test::Present)], |batch| {
+            let rank = Op::Rank { member, score: now_ms(), keep: INDEXED_SESSIONS, life };
+            batch.add(self.key("replay", "index"), rank)
         });
     }
 }

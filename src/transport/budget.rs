@@ -15,6 +15,11 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Queue, Notify, OwnedMutexGuard};
 
+use super::{
+    Memory,
+    memory::{LOOK_AGAIN, RESERVED},
+};
+
 /// The part of a budget that any party may hold even when nothing is free.
 const GUARANTEED: usize = 128;
 
@@ -22,6 +27,8 @@ const MODEST: usize = 16;
 
 pub struct Budget {
     size: usize,
+    /// It counts bytes, which must fit `limits.memory` too.
+    is_memory: bool,
     names: RandomState,
     ledger: Mutex<Ledger>,
     released: Notify,
@@ -53,8 +60,16 @@ pub struct Share {
 
 impl Budget {
     pub fn new(size: usize) -> Arc<Self> {
+        Self::of(size, false)
+    }
+
+    pub fn of_bytes(size: usize) -> Arc<Self> {
+        Self::of(size, true)
+    }
+
+    fn of(size: usize, is_memory: bool) -> Arc<Self> {
         let (names, ledger, released, waiting, overdraft) = Default::default();
-        Arc::new(Self { size, names, ledger, released, waiting, overdraft })
+        Arc::new(Self { size, is_memory, names, ledger, released, waiting, overdraft })
     }
 
     /// An empty share.
@@ -73,6 +88,12 @@ impl Budget {
         held + more <= self.size / GUARANTEED
             || free.is_some_and(|free| held == 0 || held + more <= 3 * free)
     }
+
+    /// Whether the process has `more`, for a party that would then have `held` of `used` in all.
+    fn fits_memory(&self, used: usize, held: usize, more: usize) -> bool {
+        let fits = |memory: Memory| used <= memory.trickle() || memory.has_room_for(more);
+        !self.is_memory || held <= self.size / GUARANTEED || fits(Memory::now())
+    }
 }
 
 impl Share {
@@ -83,9 +104,12 @@ impl Share {
         };
         let Ledger { used, parties } = &mut *self.budget.ledger.lock();
         let others = parties.get(&self.party).map_or(0, |party| party.held) - self.held;
-        if self.overdraft.is_none() && !self.budget.allows(*used - self.held, others, amount) {
+        let may = self.budget.allows(*used - self.held, others, amount)
+            && self.budget.fits_memory(*used + more, others + amount, more);
+        if self.overdraft.is_none() && !may {
             return false;
         }
+        RESERVED.fetch_add(more * usize::from(self.budget.is_memory), Relaxed);
         parties.entry(self.party).or_default().held += more;
         (*used, self.held) = (*used + more, amount);
         true
@@ -114,6 +138,7 @@ impl Share {
             }
             tokio::select! {
                 () = released => {}
+                () = tokio::time::sleep(LOOK_AGAIN), if budget.is_memory => {}
                 overdraft = &mut overdraft, if self.held > 0 => self.overdraft = Some(overdraft),
             }
         }
@@ -124,6 +149,7 @@ impl Share {
         let Some(less) = self.held.checked_sub(amount).filter(|less| *less > 0) else { return };
         let Ledger { used, parties } = &mut *self.budget.ledger.lock();
         (*used, self.held) = (*used - less, amount);
+        RESERVED.fetch_sub(less * usize::from(self.budget.is_memory), Relaxed);
         let party = parties.entry(self.party).or_default();
         party.held -= less;
         if party.held == 0 {

@@ -14,9 +14,12 @@ use tokio::{
     net::TcpStream,
 };
 
+use super::reads::Reads;
+
 /// Once the server has closed, what is written is discarded, and reading decides how the call ends.
 pub(super) struct EarlyAnswer {
     stream: TcpStream,
+    reads: Reads,
     /// The kernel reports a reset once. If a write took the report, the end of the data must
     /// repeat it, or an answer of unstated length that was cut short would look whole.
     reset: bool,
@@ -24,7 +27,7 @@ pub(super) struct EarlyAnswer {
 
 impl EarlyAnswer {
     pub(super) fn new(stream: TcpStream) -> Self {
-        Self { stream, reset: false }
+        Self { stream, reads: Reads::default(), reset: false }
     }
 }
 
@@ -35,7 +38,8 @@ impl AsyncRead for EarlyAnswer {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let room = buffer.remaining();
-        ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
+        let Self { stream, reads, .. } = &mut *self;
+        ready!(reads.poll(stream, context, buffer))?;
         if self.reset && room > 0 && buffer.remaining() == room {
             return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
         }

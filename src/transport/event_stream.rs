@@ -95,8 +95,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_listener_is_work_only_while_it_gets_events() {
         let calls = OpenCalls::new(9);
-        let _result = open(calls.enter().unwrap(), Method::POST);
-        let (texts, mut body) = open(calls.enter().unwrap(), Method::GET);
+        let _result = open(calls.enter("a").unwrap(), Method::POST);
+        let (texts, mut body) = open(calls.enter("a").unwrap(), Method::GET);
         for (text, working) in [(": ping\r\n\r\n", 1), (": ping\ndata: 1\n\n", 2)] {
             texts.send(text).unwrap();
             body.frame().await.unwrap().unwrap();
@@ -112,7 +112,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_drain_cuts_a_listener_once_it_has_been_quiet() {
         let calls = OpenCalls::new(9);
-        let (texts, mut body) = open(calls.enter().unwrap(), Method::GET);
+        let (texts, mut body) = open(calls.enter("a").unwrap(), Method::GET);
         advance(QUIET * 9).await;
         let began = Instant::now();
         let listen = async {

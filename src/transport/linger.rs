@@ -11,12 +11,13 @@ use std::{
 use http::{HeaderValue, Request, Response, Version, header};
 use http_body::Body;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf},
     net::TcpStream,
     runtime::Handle,
-    sync::{Semaphore, SemaphorePermit},
     time::timeout,
 };
+
+use super::reads::Reads;
 
 /// A client that is silent for this long is not in the middle of sending. nginx waits as long.
 const SILENCE: Duration = Duration::from_secs(5);
@@ -26,13 +27,6 @@ const LONGEST: Duration = Duration::from_secs(30);
 
 /// A body up to this size comes with its head, or right behind it.
 const PROMPT: u64 = 16 << 10;
-
-/// hyper's buffer doubles whenever a read fills it, and stays that large for as long as the answer
-/// streams. So only this many connections may read in large pieces, and the rest in small ones.
-static LARGE_READS: Semaphore = Semaphore::const_new(64);
-
-/// One byte short of filling hyper's second size of buffer.
-const SMALL_READ: usize = (16 << 10) - 1;
 
 /// Whether this HTTP/1 request may be answered before its body has been read.
 pub fn is_upload(request: &Request<impl Body>) -> bool {
@@ -48,11 +42,11 @@ pub fn close_if_refused<B>(response: &mut Response<B>) {
 }
 
 /// When dropped, it discards what the client still sends, until the client closes too.
-pub struct Lingering(Option<TcpStream>, Option<SemaphorePermit<'static>>);
+pub struct Lingering(Option<TcpStream>, Reads);
 
 impl Lingering {
     pub fn new(stream: TcpStream) -> Self {
-        Self(Some(stream), None)
+        Self(Some(stream), Reads::default())
     }
 
     fn stream(&mut self) -> io::Result<Pin<&mut TcpStream>> {
@@ -76,10 +70,15 @@ impl Drop for Lingering {
 async fn discard(mut stream: TcpStream) -> io::Result<()> {
     // It may be shut down already.
     let _ = stream.shutdown().await;
-    timeout(SILENCE, stream.readable()).await??;
-    let mut scrap = vec![0; 16 << 10];
-    while timeout(SILENCE, stream.read(&mut scrap)).await?? > 0 {}
-    Ok(())
+    loop {
+        timeout(SILENCE, stream.readable()).await??;
+        // On the stack, since thousands of refused uploads may linger at once.
+        match stream.try_read(&mut [0; 64 << 10]) {
+            Ok(0) => return Ok(()),
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            _ => tokio::task::yield_now().await,
+        }
+    }
 }
 
 impl AsyncRead for Lingering {
@@ -88,17 +87,8 @@ impl AsyncRead for Lingering {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.1.is_some() || buffer.remaining() <= SMALL_READ {
-            return self.stream()?.poll_read(context, buffer);
-        }
-        let mut piece = ReadBuf::new(buffer.initialize_unfilled_to(SMALL_READ));
-        std::task::ready!(self.stream()?.poll_read(context, &mut piece))?;
-        let read = piece.filled().len();
-        buffer.advance(read);
-        if read == SMALL_READ {
-            self.1 = LARGE_READS.try_acquire().ok();
-        }
-        Poll::Ready(Ok(()))
+        let Self(stream, reads) = &mut *self;
+        reads.poll(stream.as_mut().ok_or(io::ErrorKind::NotConnected)?, context, buffer)
     }
 }
 

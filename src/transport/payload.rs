@@ -94,9 +94,10 @@ pub struct Buffers {
 impl Buffers {
     pub fn new(limits: &Limits) -> Self {
         let clamp = |size: u64| size.min(u32::MAX.into()) as usize;
-        let largest = clamp(limits.buffered_body.as_u64());
+        let fitting = limits.memory.map_or(u64::MAX, |memory| memory.as_u64() / 2);
+        let largest = clamp(limits.buffered_body.as_u64().min(fitting));
         Self {
-            budget: Budget::new(clamp(limits.buffered_total.as_u64() / 2).max(largest)),
+            budget: Budget::of_bytes(clamp(limits.buffered_total.as_u64() / 2).max(largest)),
             waiting: None,
             largest,
             largest_stream: limits.streamed_body.as_u64().max(largest as u64),

@@ -5,7 +5,7 @@ use std::{convert::Infallible, net::SocketAddr, pin::pin, time::Duration};
 use anyhow::Context;
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::{HeaderValue, Request, Response, header};
+use http::{HeaderValue, Request, Response, Version, header};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -17,7 +17,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Body, MOST_HEADERS, header_ceiling, linger, link};
+use super::{Body, MOST_HEADERS, Memory, header_ceiling, linger, link};
 use crate::config::Limits;
 
 /// A bound socket that belongs to no runtime yet, so it can be served on any.
@@ -105,9 +105,12 @@ pub async fn serve_http<I, F>(
         .initial_stream_window_size(link::STREAM_WINDOW)
         .initial_connection_window_size(link::CONNECTION_WINDOW);
     let service = service_fn(|request: Request<Incoming>| {
-        let uploads = linger::is_upload(&request);
+        let (uploads, is_http1) =
+            (linger::is_upload(&request), request.version() < Version::HTTP_2);
         handle(request.map(Body::from)).map(move |mut response| {
-            if uploads {
+            // A connection that is kept takes memory too.
+            let is_shed = || response.status().is_server_error() && Memory::now().is_short();
+            if uploads || (is_http1 && is_shed()) {
                 linger::close_if_refused(&mut response);
             }
             Ok::<_, Infallible>(response)

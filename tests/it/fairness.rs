@@ -81,6 +81,76 @@ async fn one_agents_answers_leave_room_for_everyones_keys_and_answers() {
 }
 
 #[tokio::test]
+async fn an_agent_that_would_fill_redis_with_keys_is_refused_alone_and_is_named() {
+    let (mesh, redis, agent) =
+        tokio::join!(Mesh::start(), Redis::with(&["--maxmemory", "2mb"]), Agent::echo());
+    let plan = |id| mesh.sidecar(id).store(&redis).agent(agent.port).start();
+    let (greedy, modest) = tokio::join!(plan("greedy"), plan("modest"));
+    let send = |to: &str, id: usize| {
+        modest.post(&format!("/agents/{to}/x")).header("idempotency-key", id).answer()
+    };
+    let mut made = 0;
+    let refused = loop {
+        let answer = send("greedy", made).await;
+        if answer.status != 200 {
+            break answer.problem(429, "quota_exceeded");
+        }
+        made += 1;
+    };
+    assert!(made > 100 && refused["delivered"] == "no", "{made}: {refused}");
+    for id in 0..20 {
+        send("modest", id).await.ok();
+    }
+    for id in [0, made - 1] {
+        assert_ne!(send("greedy", id).await.status, 429);
+    }
+    assert_eq!(agent.count(), made + 20);
+
+    let near = async |sidecar: &Sidecar| {
+        sidecar.metrics().await.sum("reach_store_quota_ratio", &[("of", "keys")]) > 0.9
+    };
+    eventually("its metric says so", async || near(&greedy).await).await;
+    let doctor = greedy.get("/v1/doctor").answer().await.text();
+    assert!(doctor.contains(&format!("this agent has {made} keys")), "{doctor}");
+
+    let (address, store) = (format!("127.0.0.1:{}", free_port()), redis.url());
+    let etcd = mesh.etcd.urls().join(",");
+    let flags = ["console", "--listen", &address, "--etcd", &etcd, "--redis", &store];
+    let console = Process::spawn("console", reach_command(&flags));
+    console.wait_for_log("Console:").await;
+    let page = client().get(format!("http://{address}/api/mesh")).answer().await.ok().json();
+    assert!(page["problems"].to_string().contains("demo/greedy has nearly all the keys"), "{page}");
+    let line = page["store"].as_str().unwrap();
+    assert!(line.contains(&format!("of 2.0 MiB. demo/greedy has {made} keys")), "{line}");
+}
+
+#[tokio::test]
+async fn at_its_memory_limit_a_sidecar_refuses_the_busy_caller_and_serves_the_others() {
+    let (mesh, streams, agent) = tokio::join!(Mesh::start(), Scripted::start(), Agent::echo());
+    let (_held, _other, caller) = tokio::join!(
+        mesh.sidecar("held").agent(streams.port).start(),
+        mesh.sidecar("other").agent(agent.port).start(),
+        mesh.sidecar("caller").settings(json!({"limits": {"memory": "32MiB"}})).start()
+    );
+    let mut open = tokio::task::JoinSet::new();
+    let refused = loop {
+        assert!(open.len() < 900, "nothing was refused");
+        let before = streams.count();
+        open.spawn(caller.post("/agents/held/hold").answer());
+        tokio::select! {
+            Some(answer) = open.join_next() => break answer.unwrap().problem(503, "unavailable"),
+            () = async { while streams.count() == before { tokio::task::yield_now().await } } => {}
+        }
+    };
+    assert!(refused["detail"].as_str().unwrap().contains("limits.memory"), "{refused}");
+    assert!(open.len() > 100 && refused["delivered"] == "no");
+    // Larger than a narrowed window, in both directions.
+    let body = vec![b'x'; 200 << 10];
+    assert_eq!(caller.post("/agents/other/x").body(body.clone()).answer().await.ok().body, body);
+    assert!((0.3..1.).contains(&caller.metrics().await.sum("reach_memory_ratio", &[])));
+}
+
+#[tokio::test]
 async fn async_answers_wait_for_room_and_a_slow_caller_delays_only_its_own_callbacks() {
     let (mesh, agent, done) = tokio::join!(Mesh::start(), Agent::echo(), Scripted::start());
     let small = json!({"limits": {"buffered_body": "1MiB", "buffered_total": "2MiB"}});

@@ -189,7 +189,14 @@ tests:
     interval: 1m
     input_series:
       - {series: 'reach_store_memory_ratio{agent="d/a"}', values: 0.75x5 0.9x5}
+      - {series: 'reach_store_quota_ratio{agent="d/a",of="keys"}', values: 0.5x5 1x5}
     alert_rule_test:
+      - {alertname: ReachStoreQuota, eval_time: 5m}
+      - alertname: ReachStoreQuota
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical, agent: d/a, of: keys}
+            exp_annotations: {summary: d/a has 100% of the keys that it may keep, runbook: "docs/monitoring.md#reachstorequota"}
       - {alertname: ReachStoreNearlyFull, eval_time: 5m}
       - alertname: ReachStoreNearlyFull
         eval_time: 9m

@@ -50,7 +50,7 @@ fn status(problem: &Problem) -> Status {
         Code::AlreadyExecuted | Code::MessageIdReused => Status::AlreadyExists,
         Code::PlanRequired => Status::FailedPrecondition,
         Code::ContextLocked => Status::Aborted,
-        Code::TooLarge | Code::RateLimited => Status::ResourceExhausted,
+        Code::TooLarge | Code::RateLimited | Code::QuotaExceeded => Status::ResourceExhausted,
         Code::Timeout | Code::MessageExpired => Status::DeadlineExceeded,
         Code::OutcomeUnknown => Status::Unknown,
         // Clients retry UNAVAILABLE, so it is kept for calls that the agent never saw.

@@ -91,6 +91,7 @@ function draw() {
   show(element('problems'), element('login').open ? [] : (lost ? [lost] : mesh?.problems ?? []).map((text) => html('p', text)));
   if (!mesh) return show(element('view'), !lost && empty('Reading the mesh…'));
   show(element('summary'), summary());
+  show(element('store'), mesh.store && html('p', mesh.store));
   show(element('view'), view(at));
   // The graph is fitted to a space whose size is known only once it is there.
   if (measure()) show(element('view'), view(at));

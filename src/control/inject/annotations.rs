@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     pod::{CONTAINER, EXPOSED, items, tcp_ports},
-    resources::Resources,
+    resources::{Resources, memory_budget},
     template::Template,
 };
 use crate::{
@@ -161,6 +161,9 @@ impl<'a> Reader<'a> {
             flag(label).map_err(|why| format!("the label {EXPOSED} {why}"))?;
         }
         self.choices.resources = self.resources.to_json()?;
+        if let Some(budget) = memory_budget(&self.choices.resources) {
+            self.choices.variables.entry("REACH_LIMITS_MEMORY".to_owned()).or_insert(budget);
+        }
         // The kubelet supplies the real id. A port that clashes is explained later, in a pod's terms.
         let mut variables = self.choices.variables.clone();
         variables.insert("REACH_AGENT_ID".to_owned(), CONTAINER.to_owned());

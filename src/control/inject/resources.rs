@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use crate::protocol::excerpt;
+use crate::{config::Limits, protocol::excerpt};
 
 #[derive(Default)]
 pub struct Resources {
@@ -17,7 +17,6 @@ impl Resources {
     /// Requests and limits are always set, since a ResourceQuota refuses a container without them.
     pub fn to_json(&self) -> Result<Value, String> {
         let cpu = range("cpu", (&self.cpu_request, "20m"), (&self.cpu_limit, "1"))?;
-        // The limit leaves room for the 64 MiB of bodies that a sidecar may buffer by default.
         let memory =
             range("memory", (&self.memory_request, "32Mi"), (&self.memory_limit, "256Mi"))?;
         Ok(json!({
@@ -25,6 +24,14 @@ impl Resources {
             "limits": {"cpu": cpu.1, "memory": memory.1},
         }))
     }
+}
+
+/// `limits.memory` for a container with these resources. The last eighth is for what the kernel
+/// also charges to it: the program's code, and the buffers of its sockets.
+pub fn memory_budget(resources: &Value) -> Option<String> {
+    let limit = amount(resources["limits"]["memory"].as_str()?)?;
+    let bytes = ((limit * 7. / 8.) as u64).max(Limits::LEAST_MEMORY.as_u64());
+    Some(format!("{}MiB", bytes >> 20))
 }
 
 /// A bound as it was given, and its default.

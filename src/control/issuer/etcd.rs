@@ -158,7 +158,9 @@ impl Admin for EtcdAdmin {
                 Permission::read_write(format!("{MARKS}{agent}/")),
             ]
         });
-        for access in [PREFIX, HEALTH].map(Permission::read).into_iter().chain(own.into_iter().flatten()) {
+        for access in
+            [PREFIX, HEALTH].map(Permission::read).into_iter().chain(own.into_iter().flatten())
+        {
             client.role_grant_permission(&name, access.with_prefix()).await?;
         }
         match self.passwords.as_ref().map(|seed| password(seed, agent)) {

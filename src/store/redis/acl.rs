@@ -13,7 +13,7 @@ use crate::{
     config::{RedisLogin, StoreSettings},
     protocol::AgentName,
     store::{
-        format::{EDGE_KEYS, REPLAY_KEYS},
+        format::{EDGE_KEYS, REPLAY_KEYS, USAGE_KEYS},
         key_prefix,
     },
 };
@@ -23,7 +23,7 @@ const COMMANDS: &str = "eval evalsha wait info ping select get set del exists in
     ltrim lrange zadd zcard zrem zrangebyscore zremrangebyrank";
 
 /// The same for an observer. Redis applies a user's rights within a script too.
-const READING: &str = "eval evalsha ping select lrange zrevrange scan";
+const READING: &str = "eval evalsha ping select info get lrange zcard zrangebyscore zrevrange scan";
 
 /// What either needs in a cluster. Another Redis may not know the command, and would refuse the user.
 const IN_CLUSTER: &str = "cluster|nodes";
@@ -31,7 +31,7 @@ const IN_CLUSTER: &str = "cluster|nodes";
 #[derive(Clone, Copy)]
 pub enum Rights<'a> {
     Agent(&'a AgentName),
-    /// To read every agent's edge counts and replay records, but no idempotency record or answer.
+    /// To read every agent's edge counts, usage and replay records, but no idempotency record or answer.
     Observer,
 }
 
@@ -51,7 +51,9 @@ pub async fn grant(
             COMMANDS
         }
         Rights::Observer => {
-            command.arg([EDGE_KEYS, REPLAY_KEYS].map(|keys| format!("~{keys}")).as_slice());
+            command.arg(
+                [EDGE_KEYS, REPLAY_KEYS, USAGE_KEYS].map(|keys| format!("~{keys}")).as_slice(),
+            );
             READING
         }
     };

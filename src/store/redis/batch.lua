@@ -6,46 +6,91 @@ local call, replies, at, skip = redis.call, {}, 1, 0
 -- What a kept value costs beyond its own bytes: its key, and its entry in the ledger.
 local OVERHEAD = 400
 
+-- The most that one step removes, so that no script runs for long.
+local MOST_REMOVED = 4096
+
 -- The bytes in use and their limit, as text. Some hosts do not allow INFO.
 local function memory()
   local info = redis.pcall('INFO', 'memory')
   if type(info) == 'string' then return info:match('used_memory:(%d+)'), info:match('maxmemory:(%d+)') end
 end
 
--- The bytes left for caches. The last quarter of maxmemory is held back for idempotency records.
-local function room()
+-- The bytes left below that part of maxmemory.
+local function room(part)
   local used, limit = memory()
   if not limit or limit == '0' then return math.huge end
-  return limit * 0.75 - used
+  return limit * part - used
 end
 
+-- The last quarter of maxmemory is held back from caches.
+local FOR_CACHES = 0.75
+
 -- An agent's cache may take half of the room that it could have, so that some is always left for
--- the next agent's. Entries whose values have expired are the oldest, and so go first.
-local function keep(key, life, value, ledger, budget, now)
-  local sum = ledger .. ':bytes'
+-- the next agent's. A member of its ledger is "SIZE KEY", or "SIZE:TAG KEY" for an item of a list.
+local function keep(key, life, value, ledger, budget, now, most_items)
+  local sum, is_item = ledger .. ':bytes', most_items ~= '0'
   local held, size = tonumber(call('GET', sum)) or 0, #value + OVERHEAD
-  local allowed = math.min(tonumber(budget), (held + room()) / 2)
-  -- A few at a time, so that no script runs for long.
-  for _ = 1, 4096 do
-    if held == 0 or held + size <= allowed then break end
+  local allowed = math.min(tonumber(budget), (held + room(FOR_CACHES)) / 2)
+  for removed = 0, MOST_REMOVED do
     local oldest = call('ZRANGEBYSCORE', ledger, '-inf', '+inf', 'LIMIT', 0, 1)[1]
     if not oldest then held = 0 break end
-    local bytes, name = oldest:match('^(%d+) (.*)')
-    call('DEL', name)
+    local bytes, tag, name = oldest:match('^(%d+)(%S*) (.*)')
+    -- While there is room, only a few go, and only if they have expired.
+    if held + size <= allowed and (removed >= 4 or call('EXISTS', name) == 1) then break end
+    if tag == '' then call('DEL', name) else call('LTRIM', name, 1, -1) end
     call('ZREM', ledger, oldest)
     held = math.max(held - tonumber(bytes), 0)
   end
-  if held + size <= allowed then
+  local fits = held + size <= allowed
+  if fits and not is_item then
     call('SET', key, value, 'PX', life)
     held = held + size * call('ZADD', ledger, now, size .. ' ' .. key)
+  elseif fits then
+    call('RPUSH', key, value)
+    call('LTRIM', key, -most_items, -1)
+    call('PEXPIRE', key, life)
+    local tag = redis.sha1hex(value):sub(1, 8)
+    held = held + size * call('ZADD', ledger, now, size .. ':' .. tag .. ' ' .. key)
   end
   local lasts = math.max(tonumber(life), 3600000)
   call('SET', sum, held, 'PX', lasts)
   call('PEXPIRE', ledger, lasts)
 end
 
+-- A member of a tally is "COUNT NAME", ranked by when it ends. The key beside it has what the counts
+-- add to the number of members. Gives that, and the members that have ended with their counts' sum.
+local function ended(tally, now)
+  local members, sum = call('ZRANGEBYSCORE', tally, '-inf', now, 'LIMIT', 0, MOST_REMOVED), 0
+  for _, member in ipairs(members) do sum = sum + member:match('^%d+') end
+  return tonumber(call('GET', tally .. ':more')) or 0, #members, sum
+end
+
+local function tallied(tally, now)
+  local more, _, sum = ended(tally, now)
+  return math.max(call('ZCARD', tally) + more - sum, 0)
+end
+
+local function add_to(tally, life, now, ends, name)
+  local more, members, sum = ended(tally, now)
+  if members > 0 then call('ZREMRANGEBYRANK', tally, 0, members - 1) end
+  local count, same = 1, name == '' and call('ZRANGEBYSCORE', tally, ends, ends)[1]
+  if same then
+    call('ZREM', tally, same)
+    count, more = same:match('^%d+') + 1, more + 1
+  end
+  call('ZADD', tally, ends, count .. ' ' .. (name == '' and ends or name))
+  call('SET', tally .. ':more', more - sum + members, 'PX', life)
+  call('PEXPIRE', tally, life)
+end
+
+local function is_within(tally, now, most, headroom, unless)
+  if unless ~= '' and call('EXISTS', unless) == 1 then return true end
+  local count = tallied(tally, now)
+  return count < tonumber(most) and (count == 0 or count * headroom <= room(1))
+end
+
 for i, key in ipairs(KEYS) do
-  local verb, a, b, c, d, e = unpack(ARGV, at + 1, at + 6)
+  local verb, a, b, c, d, e, f = unpack(ARGV, at + 1, at + 7)
   if not verb then break end
   at = at + 2 + ARGV[at]
   local reply, holds = 1, true
@@ -58,8 +103,11 @@ for i, key in ipairs(KEYS) do
   elseif verb == 'differs' then holds = call('GET', key) ~= b
   elseif verb == 'fewer' then holds = call('ZCARD', key) < tonumber(b)
   elseif verb == 'atleast' then holds = (tonumber(call('GET', key)) or 0) >= tonumber(b)
-  elseif verb == 'roomy' then holds = room() > 0
-  elseif verb == 'keep' then keep(key, a, b, c, d, e)
+  elseif verb == 'roomy' then holds = room(FOR_CACHES) > 0
+  elseif verb == 'within' then holds = is_within(key, b, c, d, e)
+  elseif verb == 'keep' then keep(key, a, b, c, d, e, f)
+  elseif verb == 'tally' then add_to(key, a, b, c, d)
+  elseif verb == 'tallied' then reply = tostring(tallied(key, a))
   elseif verb == 'set' then call('SET', key, b, 'PX', a)
   elseif verb == 'delete' then call('DEL', key)
   elseif verb == 'expire' then call('PEXPIRE', key, a)

@@ -45,13 +45,21 @@ pub fn command(batch: &Batch, load: bool, in_cluster: bool) -> Cmd {
                 Test::Differs(value) => command.arg((2, "differs", skip, &value[..])),
                 Test::Fewer(count) => command.arg((2, "fewer", skip, count)),
                 Test::Roomy => command.arg((1, "roomy", skip)),
+                Test::WithinQuota { most, headroom, unless } => {
+                    let unless = unless.as_deref().unwrap_or_default();
+                    command.arg((5, "within", skip, now_ms(), most, headroom, unless))
+                }
                 Test::AtLeast(count) => command.arg((2, "atleast", skip, count)),
             },
             Op::Get => command.arg((0, "get")),
             Op::Set { value, life, .. } => command.arg((2, "set", ms(life), &value[..])),
-            Op::Keep { value, life, ledger, budget } => {
-                command.arg((5, "keep", ms(life), &value[..], ledger, budget, now_ms()))
+            Op::Keep { value, life, ledger, budget, items } => {
+                command.arg((6, "keep", ms(life), &value[..], ledger, budget, now_ms(), items))
             }
+            Op::Tally { name, until, life } => {
+                command.arg((4, "tally", ms(life), now_ms(), until, &name[..]))
+            }
+            Op::Tallied => command.arg((1, "tallied", now_ms())),
             Op::Delete => command.arg((0, "delete")),
             Op::Expire { life } => command.arg((1, "expire", ms(life))),
             Op::Count { life } => command.arg((1, "count", ms(life))),

@@ -22,7 +22,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, STREAM_WINDOW, STREAMS, pump};
+use super::{CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, STREAM_WINDOW, STREAMS, Window, pump};
 use crate::{
     config::Limits,
     protocol::headers,
@@ -81,7 +81,9 @@ impl Link {
             .await
             .map_err(io::Error::other)?;
         let mut pings = connection.ping_pong().filter(|_| ping);
+        let mut window = Window(STREAM_WINDOW);
         let mut connection = Box::pin(poll_fn(move |cx| {
+            window.fit(|size| connection.set_initial_window_size(size));
             let result = Pin::new(&mut connection).poll(cx);
             batch.send(cx)?;
             result.map_err(io::Error::other)

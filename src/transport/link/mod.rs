@@ -19,10 +19,9 @@ use h2::{Reason, SendStream};
 use http_body::Body as _;
 pub use server::serve;
 
-use super::{Body, BoxError};
+use super::{Body, BoxError, Memory, memory::LARGEST_WINDOW};
 
-/// The most that one unread stream can make a sidecar hold.
-pub(super) const STREAM_WINDOW: u32 = 256 << 10;
+pub(super) const STREAM_WINDOW: u32 = LARGEST_WINDOW;
 
 /// The protocol's maximum, so that unread streams never starve the others on their connection.
 pub(super) const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
@@ -42,6 +41,22 @@ const GONE_AFTER: Duration = Duration::from_secs(20);
 
 /// A body's end is queued without waiting for room, if it is no longer than this.
 const ONE_FRAME: usize = 16 << 10;
+
+/// The window of a link's streams, which follows the memory that is left.
+struct Window(u32);
+
+impl Window {
+    /// `set` fails while the peer has yet to acknowledge the last size, and is then tried again
+    /// when it has. Narrowing needs h2 0.4.21: earlier releases could stall a stream.
+    fn fit(&mut self, set: impl FnOnce(u32) -> Result<(), h2::Error>) {
+        let wanted = Memory::now().window();
+        // Widened only by a clear margin, since each change visits every stream.
+        let is_due = wanted < self.0 || wanted >= (4 * self.0).min(STREAM_WINDOW);
+        if wanted != self.0 && is_due && set(wanted).is_ok() {
+            self.0 = wanted;
+        }
+    }
+}
 
 /// Copies `body` to `stream`, reading no further ahead than the peer has room for.
 async fn pump(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), BoxError> {

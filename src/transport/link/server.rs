@@ -22,7 +22,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, STREAM_WINDOW, STREAMS, pump};
+use super::{CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, STREAM_WINDOW, STREAMS, Window, pump};
 use crate::{
     config::Limits,
     transport::{Body, batch::Batched, header_ceiling},
@@ -81,7 +81,9 @@ where
         }
     }));
 
+    let mut window = Window(STREAM_WINDOW);
     let streams = poll_fn(|cx| {
+        window.fit(|size| connection.set_initial_window_size(size));
         if retiring.swap(false, Relaxed) {
             connection.graceful_shutdown();
         }

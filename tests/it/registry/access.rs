@@ -60,6 +60,21 @@ async fn an_expired_token_is_replaced() {
 }
 
 #[tokio::test]
+async fn a_user_that_may_not_write_health_keys_puts_its_health_in_its_record() {
+    let ((mesh, root), agent) = (mesh_with_users().await, Agent::echo().await);
+    let worker = with_password(mesh.sidecar("worker"), PASSWORD).agent(agent.port).start().await;
+    let caller = with_password(mesh.sidecar("caller"), PASSWORD).start().await;
+    agent.page("/health", 200, json!({"backlog": 99}));
+    eventually("the caller sees it degraded", async || {
+        caller.get("/v1/agents/worker").answer().await.json()["instances"][0]["state"] == "degraded"
+    })
+    .await;
+    assert!(entry_under(HEALTH, &root, &worker).await.is_none());
+    worker.process.wait_for_log("let this etcd user write /agent-reach/health/demo/worker/").await;
+    caller.process.wait_for_log("let this etcd user read /agent-reach/health/").await;
+}
+
+#[tokio::test]
 async fn a_refused_login_names_the_remedy_and_is_tried_again() {
     let ((mesh, root), agent) = (mesh_with_users().await, Agent::echo().await);
     let wrong = with_password(mesh.sidecar("worker"), "wrong horse").agent(agent.port).spawn();

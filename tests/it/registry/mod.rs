@@ -48,7 +48,8 @@ async fn publishes(etcd: &Client, sidecar: &Sidecar, state: &str, weight: u32) -
     };
     let what = format!("{} publishes {state} with weight {weight}", sidecar.instance);
     eventually_some(&what, async || {
-        let (record, health) = (entry(etcd, sidecar).await?, entry_under(HEALTH, etcd, sidecar).await);
+        let (record, health) =
+            (entry(etcd, sidecar).await?, entry_under(HEALTH, etcd, sidecar).await);
         let newer = health.filter(|health| health.mod_revision() > record.mod_revision());
         fits(newer.as_ref().unwrap_or(&record)).then_some(record)
     })

@@ -1,0 +1,163 @@
+//! Keeps the process within `limits.memory`.
+//!
+//! What grows with traffic is mostly inside libraries, where it cannot be counted. So the process
+//! is measured, as the kernel that would kill it does. What it has promised is added to that: room
+//! for each open call to fill its buffers, and the room that bodies and answers have reserved.
+
+use std::{
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use super::FREE;
+use crate::config::Limits;
+
+/// The most and the least that one unread stream of a link can make a sidecar hold.
+pub(super) const LARGEST_WINDOW: u32 = 256 << 10;
+const SMALLEST_WINDOW: u32 = 8 << 10;
+
+/// What an open call may yet take when memory is short, and buffers are at their smallest.
+const CALL_RESERVE: usize = 24 << 10;
+
+/// With no limit nothing is refused, but windows narrow as they would in an injected sidecar.
+const ASSUMED_LIMIT: usize = 224 << 20;
+
+/// One thread moves only a few MiB in this time.
+const MEASURE_EVERY_MS: u64 = 5;
+
+/// Nothing tells those who wait that memory has come free.
+pub(super) const LOOK_AGAIN: Duration = Duration::from_millis(250);
+
+const NO_LIMIT: usize = usize::MAX;
+
+static LIMIT: AtomicUsize = AtomicUsize::new(NO_LIMIT);
+static MEASURED: AtomicUsize = AtomicUsize::new(0);
+static MEASURED_AT_MS: AtomicU64 = AtomicU64::new(u64::MAX);
+pub(super) static OPEN_CALLS: AtomicUsize = AtomicUsize::new(0);
+pub(super) static RESERVED: AtomicUsize = AtomicUsize::new(0);
+
+/// The process's memory at one moment, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    limit: usize,
+    measured: usize,
+    calls: usize,
+    reserved: usize,
+}
+
+impl Memory {
+    /// Of several sidecars in one process, the lowest limit holds.
+    pub fn keep_within(limits: &Limits) {
+        let limit = limits.memory.and_then(|limit| limit.as_u64().try_into().ok());
+        LIMIT.fetch_min(limit.unwrap_or(NO_LIMIT), Relaxed);
+    }
+
+    pub fn now() -> Self {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let now = START.elapsed().as_millis() as u64;
+        if now.abs_diff(MEASURED_AT_MS.load(Relaxed)) >= MEASURE_EVERY_MS {
+            MEASURED_AT_MS.store(now, Relaxed);
+            MEASURED.store(private_bytes().unwrap_or(0), Relaxed);
+        }
+        let [limit, measured, calls, reserved] =
+            [&LIMIT, &MEASURED, &OPEN_CALLS, &RESERVED].map(|count| count.load(Relaxed));
+        Self { limit, measured, calls, reserved }
+    }
+
+    /// Waits before `more` is added to something that `has` grown large, and is in no budget.
+    pub async fn make_room(has: usize, more: usize) {
+        while has > FREE && !Self::now().has_room_for(more) {
+            tokio::time::sleep(LOOK_AGAIN).await;
+        }
+    }
+
+    /// The share of the limit that is in use. It is 0 if there is no limit.
+    pub fn ratio(self) -> f64 {
+        if self.limit == NO_LIMIT { 0. } else { self.measured as f64 / self.limit as f64 }
+    }
+
+    pub fn has_room_for(self, more: usize) -> bool {
+        self.promised().saturating_add(more) <= self.limit
+    }
+
+    /// What each budget may hand out however short memory is, so that those who wait get through.
+    pub(super) fn trickle(self) -> usize {
+        self.limit / 64
+    }
+
+    /// A party that has many calls open stops first, which leaves room for bodies and for others.
+    pub(super) fn admits_call(self, has_many: bool) -> bool {
+        if has_many { self.has_room_for(self.limit / 8) } else { self.measured <= self.limit }
+    }
+
+    /// Narrow enough that the open calls, if none were read, would take half of what is left. A
+    /// call holds about a window on its link, and as much again on its way from or to the agent.
+    pub(super) fn window(self) -> u32 {
+        let limit = if self.limit == NO_LIMIT { ASSUMED_LIMIT } else { self.limit };
+        if self.measured <= limit / 3 {
+            return LARGEST_WINDOW;
+        }
+        let each = limit.saturating_sub(self.measured) / (4 * self.calls.max(1));
+        1 << each.clamp(SMALLEST_WINDOW as usize, LARGEST_WINDOW as usize).ilog2()
+    }
+
+    /// Whether buffers should be as small as they can be.
+    pub(super) fn is_short(self) -> bool {
+        self.window() <= 4 * SMALLEST_WINDOW
+    }
+
+    fn promised(self) -> usize {
+        self.measured + self.calls * CALL_RESERVE + self.reserved
+    }
+}
+
+/// Without the program's code, which the kernel can drop and read again. Only Linux tells.
+fn private_bytes() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.split_once("RssAnon:")?.1.split_whitespace().next()?;
+    Some(kib.parse::<usize>().ok()? << 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn at(limit: usize, measured_mib: usize, calls: usize) -> Memory {
+        Memory { limit, measured: measured_mib << 20, calls, reserved: 0 }
+    }
+
+    #[test]
+    fn a_busy_party_is_refused_first_then_large_bodies_and_last_everyone() {
+        let verdict = |memory: Memory| {
+            [memory.admits_call(true), memory.has_room_for(1 << 20), memory.admits_call(false)]
+        };
+        assert_eq!(verdict(at(128 << 20, 50, 2000)), [true, true, true]);
+        assert_eq!(verdict(at(128 << 20, 70, 2000)), [false, true, true]);
+        assert_eq!(verdict(at(128 << 20, 120, 2000)), [false, false, true]);
+        assert_eq!(verdict(at(128 << 20, 129, 0)), [false, false, false]);
+        assert_eq!(verdict(at(NO_LIMIT, 9000, 20_000)), [true, true, true]);
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn the_process_is_measured() {
+        let held = std::hint::black_box(vec![1_u8; 32 << 20]);
+        assert!(private_bytes().unwrap() >= held.len());
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn windows_fit_what_is_left_or_are_the_smallest(measured in 86..300usize, calls in 0..10_000usize) {
+            let (window, left) = (at(256 << 20, measured, calls).window(), 256_usize.saturating_sub(measured) << 20);
+            prop_assert!(window == SMALLEST_WINDOW || 4 * calls * window as usize <= left);
+            prop_assert_eq!(at(256 << 20, 85, calls).window(), LARGEST_WINDOW);
+        }
+    }
+}
