@@ -126,8 +126,6 @@ pub enum Test {
     Fewer(usize),
     /// A decimal number is this or more. No value counts as zero.
     AtLeast(u64),
-    /// The store has room beyond what it holds back for idempotency records. The key is not read.
-    Roomy,
     /// A tally is below `most`, and the store has `headroom` bytes free for each thing in it. It also
     /// holds if the key `unless` exists.
     WithinQuota {

@@ -207,7 +207,6 @@ impl Keys {
             Test::Equals(value) => self.value(key) == Some(value),
             Test::Differs(value) => self.value(key) != Some(value),
             Test::Fewer(count) => self.ranks(key).map_or(0, VecDeque::len) < *count,
-            Test::Roomy => true,
             Test::WithinQuota { most, unless, .. } => {
                 unless.as_ref().is_some_and(|key| self.data(key).is_some())
                     || self.tallied(key) < *most

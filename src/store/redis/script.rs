@@ -44,7 +44,6 @@ pub fn command(batch: &Batch, load: bool, in_cluster: bool) -> Cmd {
                 Test::Equals(value) => command.arg((2, "equals", skip, &value[..])),
                 Test::Differs(value) => command.arg((2, "differs", skip, &value[..])),
                 Test::Fewer(count) => command.arg((2, "fewer", skip, count)),
-                Test::Roomy => command.arg((1, "roomy", skip)),
                 Test::WithinQuota { most, headroom, unless } => {
                     let unless = unless.as_deref().unwrap_or_default();
                     command.arg((5, "within", skip, now_ms(), most, headroom, unless))
