@@ -48,7 +48,9 @@ class Crowd:
 
     async def of_one_caller(self) -> None:
         prompt, upload = b"x" * 200 * KIB, b"x" * 1024 * KIB
-        rows = b'{"rows":[%s]}' % b",".join([b'{"id":1}'] * 120_000 + [b'"%s"' % (b"x" * 3_400_000)])
+        rows = b'{"rows":[%s]}' % b",".join(
+            [b'{"id":1}'] * 120_000 + [b'"%s"' % (b"x" * 3_400_000)]
+        )
         callback = (ASYNC, "Agent-Reach-Callback: /slowly")
         kinds = [
             self.repeat(581, 8, self.send_twice),
@@ -65,7 +67,9 @@ class Crowd:
         ]
         await asyncio.gather(*kinds)
 
-    async def repeat(self, count: int, at_once: int, call: Callable[[int], Awaitable[None]]) -> None:
+    async def repeat(
+        self, count: int, at_once: int, call: Callable[[int], Awaitable[None]]
+    ) -> None:
         numbers = iter(range(count * self.times))
 
         async def in_turn() -> None:
@@ -97,7 +101,9 @@ class Crowd:
 
     async def finish_jobs_together(self) -> None:
         patience = "Agent-Reach-Timeout-Ms: 300000"
-        await self.repeat(400, 64, lambda _: self.call("async", "jobs/job", EXECUTE, ASYNC, patience))
+        await self.repeat(
+            400, 64, lambda _: self.call("async", "jobs/job", EXECUTE, ASYNC, patience)
+        )
         await asyncio.to_thread(fetch, self.agent, "/release")
 
     async def stall_upload(self) -> None:

@@ -134,7 +134,9 @@ class Stage:
         largest = sorted(peaks, key=peaks.__getitem__, reverse=True)[:6]
         show({it: {"peak RSS MiB": peaks[it], "RssAnon MiB after": after[it]} for it in largest})
         over = [f"{name} passed its limit" for name, mib in peaks.items() if mib > CONTAINER_MIB]
-        return over + [f"{name} kept {mib:.0f} MiB" for name, mib in after.items() if mib > KEPT_MIB]
+        return over + [
+            f"{name} kept {mib:.0f} MiB" for name, mib in after.items() if mib > KEPT_MIB
+        ]
 
 
 def judge_bystanders(runs: Mapping[str, Run]) -> list[str]:

@@ -98,6 +98,14 @@ impl Health {
     }
 }
 
+impl Record {
+    /// Whether the two differ at most in load figures and the wording of the reasons.
+    pub(super) fn says_the_same_as(&self, other: &Self) -> bool {
+        let health = Health::of(other);
+        Health::of(self).says_the_same_as(&health) && health.over(self) == *other
+    }
+}
+
 /// Joins records with their health keys, which arrive in any order. All is by the record's key.
 #[derive(Default)]
 pub struct Overlay {

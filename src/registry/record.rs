@@ -8,7 +8,7 @@ use http::uri::Authority;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{backend::Change, health::Health, shared::Shared};
+use super::{backend::Change, shared::Shared};
 use crate::protocol::{AgentName, Profile, State, excerpt};
 
 /// Keys are `<PREFIX><namespace>/<id>/<instance>`.
@@ -92,12 +92,6 @@ impl Record {
 
     pub(super) fn key(&self) -> String {
         format!("{PREFIX}{}/{}/{}", self.namespace, self.agent_id, self.instance_id)
-    }
-
-    /// Whether the two differ at most in load figures and the wording of the reasons.
-    pub(super) fn says_the_same_as(&self, other: &Self) -> bool {
-        let health = Health::of(other);
-        Health::of(self).says_the_same_as(&health) && health.over(self) == *other
     }
 }
 

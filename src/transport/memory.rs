@@ -12,8 +12,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::FREE;
 use crate::config::Limits;
+
+/// Bodies up to this size skip the budget, so that small calls never queue behind large ones.
+/// `limits.open_calls` bounds them.
+pub const FREE: usize = 16 << 10;
 
 /// The most and the least that one unread stream of a link can make a sidecar hold.
 pub(super) const LARGEST_WINDOW: u32 = 256 << 10;

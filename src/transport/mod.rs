@@ -28,10 +28,10 @@ pub use budget::{Budget, Share};
 pub use error::SendError;
 pub use event_stream::is_listening;
 pub use linger::Lingering;
-pub use memory::Memory;
+pub use memory::{FREE, Memory};
 pub use offload::{SMALL, offload};
 pub use open_calls::{OpenCall, OpenCalls};
-pub use payload::{Buffers, FREE, Payload, charged};
+pub use payload::{Buffers, Payload, charged};
 pub use serve::{Listener, Patience, json_response, serve_http};
 pub use tunnel::Tunnel;
 

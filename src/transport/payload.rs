@@ -10,15 +10,11 @@ use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, BodyStream, Limited, StreamBody};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Body, Budget, Share, Tunnel};
+use super::{Body, Budget, FREE, Share, Tunnel};
 use crate::{
     config::Limits,
     protocol::{Code, Problem},
 };
-
-/// Bodies up to this size skip the budget, so that small calls never queue behind large ones.
-/// `limits.open_calls` bounds them.
-pub const FREE: usize = 16 << 10;
 
 /// A body of a stated length is given its room at once, so that it cannot be stranded half read.
 /// If it has not arrived after this long, it keeps only the room for what has.

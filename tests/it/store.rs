@@ -13,7 +13,7 @@ async fn round_trips(redis: &Redis) -> usize {
     let is_routine = |key: &str| {
         key.ends_with("callback:queue")
             || key.ends_with("unsettled:index")
-            || key.ends_with("ledger:bytes")
+            || key.contains(":usage:")
             || key.contains(":epoch:")
     };
     let caused = |args: &Vec<Vec<u8>>| {

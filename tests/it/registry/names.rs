@@ -97,11 +97,14 @@ async fn unknown_names_cost_etcd_one_stream_and_few_watches() {
         call.answer().await.problem(404, "agent_not_found");
     }
     let page = client().get(format!("{}/metrics", mesh.etcd.members[0].url));
-    eventually("etcd has one stream, with the newest 64 names", async || {
-        let metrics = Metrics(page.try_clone().unwrap().answer().await.text());
-        let gauge = |name| metrics.sum(&format!("etcd_debugging_mvcc_{name}_total"), &[]);
-        gauge("watch_stream") == 1.0 && (64.0..70.0).contains(&gauge("watcher"))
-    })
+    eventually(
+        "etcd has one stream, with two watches for each of the newest 64 names",
+        async || {
+            let metrics = Metrics(page.try_clone().unwrap().answer().await.text());
+            let gauge = |name| metrics.sum(&format!("etcd_debugging_mvcc_{name}_total"), &[]);
+            gauge("watch_stream") == 1.0 && (128.0..140.0).contains(&gauge("watcher"))
+        },
+    )
     .await;
 }
 
