@@ -13,6 +13,7 @@ from .scenarios import (
     checks,
     collector,
     crowd,
+    delegation,
     etcd,
     failing,
     instances,
@@ -32,7 +33,7 @@ from .scenarios import (
 )
 
 ROUTING = [paused, collector, slots, overload, failing, sessions]
-DEFAULT = [pair, startup, checks, streams, instances, propagation, *ROUTING]
+DEFAULT = [pair, startup, checks, delegation, streams, instances, propagation, *ROUTING]
 ON_REQUEST = [rate, bodies, workers, etcd, names, soak, crowd, versus]
 SCENARIOS = {module.__name__.rpartition(".")[2]: module for module in DEFAULT + ON_REQUEST}
 

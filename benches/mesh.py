@@ -33,7 +33,7 @@ class Sidecar:
 class Mesh:
     def __init__(self, rig: Rig, wrapper: Sequence[str] = (), binary: Path | None = None) -> None:
         self.rig = rig
-        self.command = [*wrapper, binary or rig.options.binary, "sidecar", "--config"]
+        self.command = [*wrapper, binary or rig.options.binary]
         self.serials = count()
         self.key = rig.write("signing.key", "a-signing-key-that-only-benchmarks-use")
         self.etcd_port = free_port()
@@ -78,7 +78,8 @@ class Mesh:
             "signing": {"key_file": str(self.key)},
         }
         config = self.rig.write("reach.json", json.dumps(common | (settings or {})))
-        process = self.rig.spawn(*self.command, config, cpus=cpus)
+        role = "gateway" if "gateway" in (settings or {}) else "sidecar"
+        process = self.rig.spawn(*self.command, role, "--config", config, cpus=cpus)
         return Sidecar(process, ports["local"], ports["admin"])
 
     def pair(

@@ -21,6 +21,7 @@ paths:
       - {name: path, in: path, required: true, schema: {type: string}, description: "May hold slashes, and is passed on byte for byte. If it is empty, the call goes to the intent's endpoint."}
       - $ref: "#/components/parameters/Intent"
       - $ref: "#/components/parameters/ContextId"
+      - $ref: "#/components/parameters/Delegation"
       - $ref: "#/components/parameters/MessageId"
       - $ref: "#/components/parameters/SessionId"
       - $ref: "#/components/parameters/Timeout"
@@ -47,6 +48,7 @@ paths:
       - {name: Agent-Reach-Group, in: header, schema: {type: string}, description: Only agents in this group or below it.}
       - $ref: "#/components/parameters/Intent"
       - $ref: "#/components/parameters/ContextId"
+      - $ref: "#/components/parameters/Delegation"
       - $ref: "#/components/parameters/MessageId"
       - $ref: "#/components/parameters/SessionId"
       - $ref: "#/components/parameters/Timeout"
@@ -303,6 +305,7 @@ components:
     Session: {name: session, in: path, required: true, schema: {type: string}}
     Intent: {name: Agent-Reach-Intent, in: header, schema: {$ref: "#/components/schemas/Intent"}}
     ContextId: {name: Agent-Reach-Context-ID, in: header, schema: {type: string, format: uuid}, description: "A UUIDv4. Default: a new one."}
+    Delegation: {name: Agent-Reach-Delegation, in: header, schema: {type: string}, description: "The handle of the call being served, whose chain this one continues."}
     MessageId: {name: Agent-Reach-Message-ID, in: header, schema: {type: string, maxLength: 256}, description: Calls with one id run once. `Idempotency-Key` is an alias.}
     SessionId: {name: Agent-Reach-Session-ID, in: header, schema: {type: string, maxLength: 128}, description: "A session's id, or `new`."}
     Timeout: {name: Agent-Reach-Timeout-Ms, in: header, schema: {type: integer, minimum: 1, maximum: 900000}}
@@ -383,7 +386,7 @@ components:
         code:
           type: string
           enum: [bad_request, message_expired, idempotency_key_required, signature_invalid, token_invalid,
-            forbidden, agent_not_found,
+            forbidden, delegation_invalid, parent_cancelled, chain_limit, agent_not_found,
             capability_not_found, not_found, intent_not_supported, already_executed, outcome_unknown,
             message_id_reused, plan_required, context_locked, ambiguous_capability, too_large,
             schema_violation, rate_limited, agent_failed, unavailable, overloaded,

@@ -17,6 +17,7 @@ mod inbound;
 mod outbound;
 
 mod adapters;
+mod chain;
 mod health;
 mod identity;
 mod policy;

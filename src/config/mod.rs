@@ -1,5 +1,6 @@
 //! Settings and the files that they name: their types, loading, checking and live reloading.
 
+mod chain;
 mod coerce;
 mod document;
 mod gateway;
@@ -23,6 +24,7 @@ mod variables;
 mod watch;
 
 pub use self::tracing::TracingSettings;
+pub use chain::ChainSettings;
 pub use document::Document;
 pub use gateway::{GatewaySettings, GatewayTls, JwtSettings};
 pub use identity::*;

@@ -183,6 +183,8 @@ fn check_capabilities(profile: &Profile, document: &mut Document) {
         check_idempotency(&capability.idempotency, &["capabilities", &index], document);
         check_concurrency(capability.concurrency, &["capabilities", &index], document);
         check_claims(&capability.required_claims, &at("required_claims"), document);
+        let of_subject = capability.on_behalf_of.as_deref().unwrap_or_default();
+        check_claims(of_subject, &at("on_behalf_of"), document);
         if capability.effect == Effect::Read
             && capability.intents.iter().any(|intent| intent.has_side_effect())
         {

@@ -116,6 +116,7 @@ pub fn check_values(settings: &Settings, document: &mut Document) {
         ("agent.health.stall_after", agent.health.stall_after, Duration::from_millis(10)),
         ("registry.lease_ttl", registry.lease_ttl, Duration::from_secs(1)),
         ("policy.rego_timeout", policy.rego_timeout, Duration::from_millis(1)),
+        ("chain.delegation_ttl", settings.chain.delegation_ttl, Duration::from_secs(1)),
         ("drain.timeout", drain.timeout, Duration::ZERO),
         ("drain.grace", drain.grace, Duration::ZERO),
     ] {
@@ -146,6 +147,7 @@ pub fn check_values(settings: &Settings, document: &mut Document) {
         ("limits.buffered_body", limits.buffered_body, 1),
         ("limits.buffered_total", limits.buffered_total, 1),
         ("limits.profile", limits.profile, 1),
+        ("chain.delegation_memory", settings.chain.delegation_memory, 1),
     ] {
         let holds = (least * 1000..=2 << 30).contains(&value.as_u64());
         require(setting, holds, &format!("write a size from {least}KiB to 2GiB, with its unit"));
@@ -159,6 +161,11 @@ pub fn check_values(settings: &Settings, document: &mut Document) {
         "limits.memory",
         limits.memory.is_none_or(|memory| memory >= super::Limits::LEAST_MEMORY),
         "write a size of 32MiB or more, with its unit",
+    );
+    require(
+        "chain.max_depth",
+        (1..=10_000).contains(&settings.chain.max_depth),
+        "write a number from 1 to 10000",
     );
     require("limits.json_values", limits.json_values > 0, "write a number above 0");
     require(

@@ -12,8 +12,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    GatewaySettings, IdentitySettings, RegistrySettings, ReplaySettings, SigningSettings,
-    StoreSettings, TracingSettings,
+    ChainSettings, GatewaySettings, IdentitySettings, RegistrySettings, ReplaySettings,
+    SigningSettings, StoreSettings, TracingSettings,
 };
 use crate::protocol::{AgentName, NamePattern};
 
@@ -31,6 +31,7 @@ pub struct Settings {
     pub routing: RoutingSettings,
     pub results: ResultSettings,
     pub context: ContextSettings,
+    pub chain: ChainSettings,
     pub drain: DrainSettings,
     pub limits: Limits,
     pub log: LogSettings,

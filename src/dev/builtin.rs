@@ -69,7 +69,10 @@ impl Builtin {
 }
 
 async fn echo(request: Request<Body>) -> Result<Value, BoxError> {
-    let (head, body) = request.into_parts();
+    let (mut head, body) = request.into_parts();
+    // A handle is for this agent alone.
+    head.headers.remove(headers::DELEGATION);
+    crate::protocol::baggage::take_handles(&mut head.headers);
     let headers = head.headers.iter();
     let headers = headers.map(|(name, value)| (name.as_str(), value.to_str().unwrap_or_default()));
     Ok(json!({

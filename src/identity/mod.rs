@@ -8,6 +8,7 @@ mod files;
 pub mod grant;
 mod issued;
 mod logins;
+mod signed;
 mod start;
 #[cfg(test)]
 mod tests;
@@ -44,6 +45,7 @@ pub struct Identity {
     credentials: ArcSwap<Credentials>,
     keys: ArcSwap<KeyRing>,
     key_created: Mutex<Option<SystemTime>>,
+    signers: signed::Signers,
     changed: watch::Sender<()>,
     /// Why the newest version of each part is not in use.
     problems: Mutex<BTreeMap<&'static str, String>>,
@@ -153,6 +155,7 @@ impl Identity {
             credentials: ArcSwap::from_pointee(credentials),
             keys: ArcSwap::from_pointee(keys.ring),
             key_created: Mutex::new(keys.created),
+            signers: signed::Signers::default(),
             changed: watch::Sender::new(()),
             problems: Mutex::default(),
             etcd: None,
@@ -163,6 +166,10 @@ impl Identity {
     fn set_credentials(&self, next: Credentials) {
         let (certificate, roots) = (next.own.fingerprint(), next.roots.fingerprints());
         let expires = humantime::format_rfc3339_seconds(next.own.expires);
+        let in_use = self.credentials.load().roots.clone();
+        if in_use.fingerprints() != roots {
+            self.signers.retire(in_use);
+        }
         let last = self.credentials.swap(Arc::new(next));
         if last.own.fingerprint() != certificate || last.roots.fingerprints() != roots {
             tracing::info!(certificate, roots, %expires, "certificates reloaded");

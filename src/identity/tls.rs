@@ -43,7 +43,7 @@ pub struct Credentials {
     /// Ourselves, as peers see us.
     pub own: Peer,
     pub roots: Roots,
-    key: Arc<CertifiedKey>,
+    pub key: Arc<CertifiedKey>,
 }
 
 impl Credentials {

@@ -1,7 +1,7 @@
 //! The account of every inbound call and refusal: its metrics, and one JSON line with no payload,
 //! query or secret in it.
 
-use std::{borrow::Cow, io, net::SocketAddr, time::SystemTime};
+use std::{borrow::Cow, io, net::SocketAddr, sync::Arc, time::SystemTime};
 
 use http::{
     HeaderName, HeaderValue, Method, Request, Response, StatusCode, header, uri::PathAndQuery,
@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::{Inbound, InboundCall};
 use crate::{
-    protocol::{AgentName, Code, Problem, headers, vouched},
+    protocol::{AgentName, Code, Problem, delegation::Delegation, headers},
     store::Details,
     telemetry::{Direction, Suspicion, logs},
     transport::Body,
@@ -33,8 +33,9 @@ pub struct Trail<'i> {
     /// As the request gave them: they are proven only if the decision is `allowed`.
     given: [Option<HeaderValue>; 7],
     capability: Option<String>,
-    /// Whom a gateway calls for.
-    subject: Option<String>,
+    delegation: Option<Arc<Delegation>>,
+    /// Set for a call that has a parent.
+    depth: Option<u16>,
     allowed: bool,
     dismissed: bool,
     status: u16,
@@ -68,6 +69,12 @@ struct CallFields<'l> {
     caller_instance: Option<Cow<'l, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     subject: Option<Cow<'l, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    issuer: Option<Cow<'l, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    chain: Option<&'l [AgentName]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    depth: Option<u16>,
     method: &'l str,
     path: Option<Cow<'l, str>>,
     capability: Option<&'l str>,
@@ -147,7 +154,8 @@ impl<'i> Trail<'i> {
             target: request.uri().path_and_query().cloned(),
             given: headers::pick(request.headers(), &GIVEN).map(|value| value.cloned()),
             capability: None,
-            subject: None,
+            delegation: None,
+            depth: None,
             allowed: false,
             dismissed: false,
             status: CALLER_LEFT,
@@ -158,8 +166,8 @@ impl<'i> Trail<'i> {
     }
 
     pub fn admitted(&mut self, call: &InboundCall) {
-        self.subject =
-            call.claims.as_ref().and_then(vouched::subject).map(|[_, sub]| sub.to_owned());
+        self.delegation.clone_from(&call.delegation);
+        self.depth = call.position.lineage.as_ref().map(|lineage| lineage.depth);
     }
 
     pub fn classified(&mut self, call: &InboundCall) {
@@ -208,10 +216,19 @@ impl Drop for Trail<'_> {
         );
         let [caller_instance, intent, context_id, message_id, traceparent, session_id, user_agent] =
             self.given.each_ref().map(|value| value.as_ref().map(HeaderValue::as_bytes));
+        let counted = self.delegation.as_deref().filter(|it| it.subject().is_some());
+        let (issuer, subject) = match counted.map(|it| (it.token_subject(), it.chain.first())) {
+            Some((Some([issuer, subject]), _)) => (Some(issuer), Some(subject)),
+            Some((None, agent)) => (None, agent.map(AgentName::as_str)),
+            None => (None, None),
+        };
         let fields = CallFields {
             caller: self.caller.as_ref().map(AgentName::as_str),
             caller_instance: caller_instance.map(text),
-            subject: self.subject.as_ref().map(|subject| text(subject.as_bytes())),
+            subject: subject.map(|subject| text(subject.as_bytes())),
+            issuer: issuer.map(|issuer| text(issuer.as_bytes())),
+            chain: self.delegation.as_ref().map(|delegation| &delegation.chain[..]),
+            depth: self.depth,
             method: self.method.as_str(),
             path: self.target.as_ref().map(|target| text(target.path().as_bytes())),
             capability: self.capability.as_deref(),

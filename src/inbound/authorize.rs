@@ -1,12 +1,15 @@
 //! Decides whether a verified caller may make its call, and whether it may do so now.
 
 use super::{Inbound, InboundCall};
-use crate::protocol::{Problem, headers, stateful::is_lookup, vouched::Vouched};
+use crate::{
+    policy::Arguments,
+    protocol::{Problem, headers, stateful::is_lookup, vouched::Vouched},
+};
 
 impl Inbound {
     /// `policy.allow` and `policy.gateways`. They come before the call is classified, so that a stranger learns
     /// nothing of the agent's paths.
-    pub(super) fn allow(&self, call: &mut InboundCall) -> Result<(), Problem> {
+    pub(super) async fn allow(&self, call: &mut InboundCall) -> Result<(), Problem> {
         let access = self.access.get();
         // An agent's own side may always look at its calls.
         if !(call.caller == self.name && is_lookup(&call.path)) {
@@ -15,6 +18,9 @@ impl Inbound {
         let vouched = call.headers.get(headers::CLAIMS);
         access.check_vouching(&call.caller, vouched.is_some())?;
         call.claims = vouched.map(Vouched::read).transpose()?;
+        if call.claims.is_some() || call.token.is_some() {
+            Box::pin(self.accept_delegation(call, &access)).await?;
+        }
         Ok(())
     }
 
@@ -24,10 +30,16 @@ impl Inbound {
         let (access, profile) = (self.access.get(), &call.active.profile);
         let capability = call.operation.for_policy(profile);
         let mut attempt = call.attempt_at(capability.as_deref());
-        access.authorize(attempt, profile).await?;
+        let arguments = || Arguments {
+            text: call.payload.bytes().map(|body| call.operation.arguments_in(body)),
+            is_part: call.operation.arguments.is_some(),
+            fields: &call.headers,
+            reader: &self.json,
+        };
+        access.authorize(attempt, arguments, profile).await?;
         for other in &call.operation.other_readings {
             attempt.capability = profile.listed().get(*other);
-            Box::pin(access.authorize(attempt, profile)).await?;
+            Box::pin(access.authorize(attempt, arguments, profile)).await?;
         }
         Ok(())
     }
@@ -39,6 +51,7 @@ impl Inbound {
 
     /// It comes after authorization, so that a refused caller cannot use up the others' share.
     pub(super) fn limit(&self, call: &InboundCall) -> Result<(), Problem> {
-        self.rates.admit(call.active.profile.rate_limit, call.context, || call.scope())
+        self.chains.limits.admit(&call.position)?;
+        self.rates.admit(call.active.profile.rate_limit, call.context, || call.direct_caller())
     }
 }

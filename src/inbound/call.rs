@@ -2,15 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{HeaderMap, Method, uri::PathAndQuery};
+use http::{HeaderMap, HeaderValue, Method, uri::PathAndQuery};
 use tokio::time::Instant;
 
 use super::{ActiveProfile, routing::Routing};
 use crate::{
     adapters::{Adapter, Operation, Request},
+    chain::Held,
     policy::{Attempt, Caller, Contract},
     protocol::{
-        AgentName, Capability, ContextId, Idempotency, Intent, MessageId, RoutePath, vouched,
+        AgentName, Capability, ContextId, Idempotency, Intent, MessageId, RoutePath,
+        delegation::Delegation, lineage::Position, vouched,
     },
     transport::{OpenCall, Payload},
 };
@@ -20,6 +22,14 @@ pub struct InboundCall {
     pub caller: AgentName,
     /// The claims of a token, if the caller is a configured gateway that vouches for them.
     pub claims: Option<serde_json::Map<String, serde_json::Value>>,
+    pub position: Position,
+    /// The caller's delegation token, until it has been verified.
+    pub token: Option<HeaderValue>,
+    /// The same afterwards, until the agent is given its handle.
+    pub held: Option<Arc<Held>>,
+    pub delegation: Option<Arc<Delegation>>,
+    /// It has a subject, and is in a server's session that the caller opened with none.
+    pub is_in_callers_session: bool,
     pub method: Method,
     /// Path and query, byte for byte as the agent will get them.
     pub target: PathAndQuery,
@@ -83,6 +93,8 @@ impl InboundCall {
     pub fn attempt_at<'c>(&'c self, capability: Option<&'c Capability>) -> Attempt<'c> {
         Attempt {
             caller: Caller { name: &self.caller, claims: self.claims.as_ref() },
+            delegation: self.delegation.as_deref(),
+            depth: self.position.depth(),
             capability,
             intent: self.intent,
             method: &self.method,
@@ -96,9 +108,26 @@ impl InboundCall {
         self.active.contracts.get(self.capability()?)
     }
 
-    /// Whose sessions, message ids and results these are: an agent's, or those of one subject of
-    /// a gateway. No agent's name begins as a JSON list does.
+    /// Whether its subject is a token's, whose claims count here.
+    pub fn is_for_user(&self) -> bool {
+        self.delegation.as_deref().is_some_and(Delegation::is_for_user)
+    }
+
+    /// Whose sessions, message ids and results these are: the caller's, or those of one subject
+    /// that it calls for. That only divides what is the caller's, so the claims need not count.
     pub fn scope(&self) -> String {
+        let passed_on = self.delegation.as_deref().filter(|_| self.claims.is_none());
+        match passed_on.and_then(|it| it.token_subject().zip(it.chain.first())) {
+            Some(([issuer, subject], gateway)) => {
+                serde_json::json!([self.caller, issuer, subject, gateway]).to_string()
+            }
+            None => self.direct_caller(),
+        }
+    }
+
+    /// The calling agent, or one subject of the calling gateway. No agent's name begins as a JSON
+    /// list does.
+    pub fn direct_caller(&self) -> String {
         match self.claims.as_ref().and_then(vouched::subject) {
             Some([issuer, subject]) => {
                 serde_json::json!([self.caller, issuer, subject]).to_string()

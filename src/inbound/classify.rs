@@ -24,8 +24,7 @@ impl Inbound {
         operation.route_page(request, discovery::PATH, Endpoint::Discovery);
         let (mut adapter, read) = adapters::classify(request, profile, &mut operation).await;
         read?;
-        if operation.is_refused(profile) || operation.references.is_some() || call.claims.is_some()
-        {
+        if operation.is_refused(profile) || operation.references.is_some() || call.is_for_user() {
             let ActiveProfile { observed, is_closed, .. } = &*call.active;
             let found = observed.reroute(request, &operation, &self.agent.client, !is_closed);
             if let Some(rerouted) = Box::pin(found).await {

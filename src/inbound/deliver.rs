@@ -7,8 +7,10 @@ use super::{Inbound, InboundCall};
 use crate::{
     adapters::{Endpoint, address},
     policy::Slot,
-    protocol::{Code, Intent, Problem, Profile, TraceId, copied, discovery, headers},
-    transport::{Body, FreshConnection, Payload, SendError, is_listening, json_response},
+    protocol::{Code, Delivered, Intent, Problem, Profile, baggage, copied, discovery, headers},
+    transport::{
+        AgentClient, Body, FreshConnection, Payload, SendError, is_listening, json_response,
+    },
 };
 
 impl Inbound {
@@ -16,16 +18,21 @@ impl Inbound {
     pub(super) async fn deliver(&self, mut call: InboundCall) -> Result<Response<Body>, Problem> {
         self.wait_for_slot(&call).await?;
         let mut slot = call.routing.take_slot().map(Slot::delivered);
-        let (request, agent) = (request_for_agent(&mut call), &self.agent.client);
-        let sent = match call.operation.translates_request {
-            true => call.adapter.deliver(request, agent, call.capability()).await,
-            false => agent.send(request).await.map(|mut response| {
-                headers::clean_answer(response.headers_mut());
-                response
-            }),
+        let (delivery, agent) = (self.begin_delivery(&mut call), &self.agent.client);
+        let sent = tokio::select! {
+            biased;
+            sent = send(&mut call, agent) => sent,
+            why = delivery.stopped() => return Err(why.with_delivered(Delivered::Unknown)),
         };
         self.note_outcome(&call, &sent);
-        let mut response = sent.map_err(|error| self.undelivered(error))?;
+        let mut response = match sent {
+            Ok(response) => delivery.until_read(&call.method, response),
+            Err(error) => {
+                delivery.failed();
+                return Err(self.undelivered(error));
+            }
+        };
+        baggage::take_handles(response.headers_mut());
         address::answer_leaves(response.headers_mut(), agent.port());
         slot.iter_mut().for_each(Slot::answered);
         self.seal_session(&call, response.headers_mut());
@@ -63,11 +70,18 @@ impl Inbound {
     }
 }
 
+async fn send(call: &mut InboundCall, agent: &AgentClient) -> Result<Response<Body>, SendError> {
+    if call.operation.translates_request {
+        let request = request_for_agent(call);
+        return call.adapter.deliver(request, agent, call.capability()).await;
+    }
+    let mut response = agent.send(request_for_agent(call)).await?;
+    headers::clean_answer(response.headers_mut());
+    Ok(response)
+}
+
 fn request_for_agent(call: &mut InboundCall) -> Request<Body> {
     let mut fields = std::mem::take(&mut call.headers);
-    let given = fields.remove(headers::TRACE_ID);
-    let trace = TraceId::join(&mut fields, given.as_ref());
-    fields.insert(headers::TRACE_ID, trace.header());
     let left = call.deadline.saturating_duration_since(Instant::now());
     fields.insert(headers::TIMEOUT_MS, (left.as_millis() as u64).max(1).into());
     if let Payload::Buffered { bytes, trailers: None } = &call.payload

@@ -11,7 +11,7 @@ use super::{Inbound, InboundCall};
 use crate::{
     adapters::{Adapter, Operation, rewrite},
     policy::{Access, Attempt, Caller},
-    protocol::{AgentName, Intent, Problem, Profile, RoutePath},
+    protocol::{AgentName, Intent, Problem, Profile, RoutePath, delegation::Delegation},
     transport::{Body, offload},
 };
 
@@ -22,6 +22,8 @@ struct Viewer {
     adapter: &'static dyn Adapter,
     caller: AgentName,
     claims: Option<Map<String, Value>>,
+    delegation: Option<Arc<Delegation>>,
+    depth: u16,
     intent: Option<Intent>,
     path: RoutePath,
     target: PathAndQuery,
@@ -38,6 +40,8 @@ impl Inbound {
             adapter: call.adapter,
             caller: call.caller.clone(),
             claims: call.claims.clone(),
+            delegation: call.delegation.clone(),
+            depth: call.position.depth(),
             intent: call.intent,
             path: call.path.clone(),
             target: call.target.clone(),
@@ -78,12 +82,14 @@ impl Viewer {
         let tool = operation.for_policy(&self.profile);
         let attempt = Attempt {
             caller: Caller { name: &self.caller, claims: self.claims.as_ref() },
+            delegation: self.delegation.as_deref(),
+            depth: self.depth,
             capability: tool.as_deref(),
             intent: self.intent.or_else(|| tool.as_ref()?.only_intent()),
             method: &Method::POST,
             path: &self.path,
             spelled: self.target.path(),
         };
-        self.access.authorize(attempt, &self.profile).await.is_ok()
+        self.access.may_allow(attempt, &self.profile).await
     }
 }

@@ -6,6 +6,7 @@ mod authorize;
 mod call;
 mod callback;
 mod capture;
+mod chain;
 mod classify;
 mod connection;
 mod deduplicate;
@@ -42,6 +43,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     adapters::session::Seal,
+    chain::Chains,
     config::{Live, Settings},
     health::{Failures, Health},
     identity::Identity,
@@ -73,6 +75,7 @@ pub struct Inbound {
     settings: Arc<Settings>,
     identity: Arc<Identity>,
     store: Store,
+    chains: Arc<Chains>,
     metrics: Arc<Metrics>,
     tracer: Option<Arc<Tracer>>,
     pub agent: Served,
@@ -100,6 +103,7 @@ impl Inbound {
         settings: Arc<Settings>,
         identity: Arc<Identity>,
         store: Store,
+        chains: Arc<Chains>,
         metrics: Arc<Metrics>,
         tracer: Option<Arc<Tracer>>,
         agent: Served,
@@ -125,6 +129,7 @@ impl Inbound {
             settings,
             identity,
             store,
+            chains,
             metrics,
             tracer,
             agent,
@@ -171,7 +176,7 @@ impl Inbound {
         if call.headers.contains_key(headers::RESULT_STATUS) {
             return Box::pin(self.take_callback(call, body, trail)).await;
         }
-        self.allow(&mut call)?;
+        self.allow(&mut call).await?;
         trail.admitted(&call);
         self.verify_body(&mut call, body).await?;
         if is_lookup(&call.path) {

@@ -1,5 +1,5 @@
 //! Whose sessions, tasks and conversations these are: which replica has one, and which caller may
-//! use it. To a stock server, all of a gateway's subjects are one anonymous user.
+//! use it. To a stock server, all of a caller's subjects are one anonymous user.
 
 use std::sync::Arc;
 
@@ -22,8 +22,7 @@ impl Inbound {
     /// Refuses a caller what is another's, and gives the server back its own session id.
     pub(super) async fn check_ownership(&self, call: &mut InboundCall) -> Result<(), Problem> {
         self.open_session(call)?;
-        let Some(named) = call.operation.references.as_ref().filter(|_| call.claims.is_some())
-        else {
+        let Some(named) = call.operation.references.as_ref().filter(|_| call.is_for_user()) else {
             return Ok(());
         };
         named.unbounded.clone().map_or(Ok(()), Err)?;
@@ -41,7 +40,13 @@ impl Inbound {
 
     fn open_session(&self, call: &mut InboundCall) -> Result<(), Problem> {
         let Some(name) = adapters::session_header(&call.headers) else { return Ok(()) };
-        match self.seal.open(&call.scope(), &call.headers[&name]) {
+        let open = |holder: &str| self.seal.open(holder, &call.headers[&name]);
+        let own = open(&call.scope());
+        // An agent may serve all its users through a session that it opened for itself.
+        let callers = (own.is_none() && call.claims.is_none()).then(|| open(call.caller.as_str()));
+        let callers = callers.flatten();
+        call.is_in_callers_session = callers.is_some();
+        match own.or(callers) {
             Some(id) => {
                 call.active.observed.note_session();
                 call.headers.insert(name, id);
@@ -58,7 +63,8 @@ impl Inbound {
     pub(super) fn seal_session(&self, call: &InboundCall, answer: &mut HeaderMap) {
         let Some(name) = adapters::session_header(answer) else { return };
         call.active.observed.note_session();
-        let seal = |id: &HeaderValue| self.seal.close(&call.scope(), id.as_bytes());
+        let holder = if call.is_in_callers_session { call.direct_caller() } else { call.scope() };
+        let seal = |id: &HeaderValue| self.seal.close(&holder, id.as_bytes());
         if let Some(sealed) = answer.get(&name).and_then(seal) {
             answer.insert(name, sealed);
         }
@@ -96,7 +102,7 @@ impl Inbound {
             adapter: call.adapter,
             store: self.store.clone(),
             instance: self.settings.agent.instance.clone(),
-            holder: call.claims.is_some().then(|| call.scope()),
+            holder: call.is_for_user().then(|| call.scope()),
             recorded: References::default(),
             tool: tool.filter(|_| !response.status().is_server_error()),
         };

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     adapters::{self, Conclusion, Form},
-    protocol::{AgentName, Code, Delivered, Problem, RetryOn, headers, timeout},
+    protocol::{AgentName, Code, Delivered, Problem, RetryOn, baggage, headers, timeout},
     store::{Answer, Entry, Message, Outcome, Reservation, Transcript, TurnState},
     transport::{Body, BoxError},
 };
@@ -315,9 +315,8 @@ impl Run {
     fn message(&self, fields: &HeaderMap, body: Option<&[u8]>) -> Message {
         let readable = self.keeps_payloads && !fields.contains_key(header::CONTENT_ENCODING);
         match body.filter(|_| readable) {
-            Some(body) => {
-                Message::new(fields).with_payload(body, &self.inbound.settings.replay.redact)
-            }
+            Some(body) => Message::new(fields)
+                .with_payload(&baggage::mask_handles(body), &self.inbound.settings.replay.redact),
             None => Message::new(fields),
         }
     }

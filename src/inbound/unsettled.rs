@@ -25,7 +25,8 @@ const COUNT_EVERY: Duration = Duration::from_secs(10);
 
 impl Inbound {
     pub(super) async fn manage_calls(&self, call: &InboundCall) -> Result<Response<Body>, Problem> {
-        let (is_own, scope) = (call.caller == self.name && call.claims.is_none(), call.scope());
+        let scope = call.scope();
+        let is_own = scope == self.name.as_str();
         let visible = Selection { scope: (!is_own).then_some(&scope), id: None };
         let ran = match (&call.method, call.target.as_str()) {
             (&Method::GET, stateful::LIST_RUNNING) => return self.list(visible, true).await,

@@ -5,12 +5,13 @@ use std::{sync::Arc, time::SystemTime};
 use http::{HeaderMap, HeaderName, request, uri::PathAndQuery};
 use tokio::time::{Instant, timeout_at};
 
-use super::{ActiveProfile, Inbound, InboundCall, routing::Routing};
+use super::{ActiveProfile, Inbound, InboundCall, chain, routing::Routing};
 use crate::{
     adapters::{self, Operation},
     protocol::{
         self, AgentName, Code, ContextId, Delivered, MessageId, Problem, RoutePath, excerpt,
         headers,
+        lineage::Position,
         signature::{self, Signed, refusal},
         timeout,
     },
@@ -30,6 +31,8 @@ impl Inbound {
         open: OpenCall,
     ) -> Result<InboundCall, Problem> {
         let mut fields = head.headers;
+        // These have limits of their own.
+        let [lineage, token] = chain::take_headers(&mut fields);
         headers::check_size(&fields, self.settings.limits.headers.as_u64() + OUR_HEADERS)?;
         // First, so that `Connection` cannot take away a header that has been verified.
         headers::strip_hop_by_hop(&mut fields);
@@ -54,8 +57,13 @@ impl Inbound {
         let message = MessageId::from_header(message.clone())?;
         let may_be_locked = active.profile.locks_contexts() && !is_new(context, &mut fields);
         Ok(InboundCall {
+            position: Position::read(caller.clone(), lineage.as_ref())?,
             caller,
             claims: None,
+            token,
+            held: None,
+            delegation: None,
+            is_in_callers_session: false,
             method: head.method,
             path: RoutePath::parse(target.path())?,
             target,

@@ -10,10 +10,11 @@ use tokio::time::Instant;
 
 use crate::{
     adapters::{self, Adapter, Operation},
+    chain::Parent,
     config::Limits,
     protocol::{
         AgentName, ContextId, Delivered, Intent, MessageId, Problem, RoutePath, SessionId, TraceId,
-        copied, headers, timeout, vouched::Vouched,
+        Traceparent, copied, headers, timeout, vouched::Vouched,
     },
     transport::Payload,
 };
@@ -65,8 +66,12 @@ pub struct OutboundCall {
     pub context: Context,
     pub message: MessageId,
     pub trace: TraceId,
+    /// The request named no trace.
+    pub begins_trace: bool,
     /// Set if the caller chose one.
     pub timeout: Option<Duration>,
+    /// What its parent had left when it started.
+    pub time_left: Option<Duration>,
     pub started: Instant,
     /// Over every attempt so far.
     pub delivered: Delivered,
@@ -83,6 +88,8 @@ pub struct Context {
     pub id: ContextId,
     pub header: HeaderValue,
     pub generated: bool,
+    /// The caller's own header names it, so the body cannot.
+    pub is_named: bool,
 }
 
 /// The address at which the caller reached this sidecar, in case an answer must lead back to it.
@@ -107,6 +114,10 @@ impl Origin {
 }
 
 impl OutboundCall {
+    pub fn timeout_or(&self, default: Duration) -> Duration {
+        self.timeout.unwrap_or(default).min(self.time_left.unwrap_or(Duration::MAX))
+    }
+
     pub fn read(
         head: request::Parts,
         to: Destination,
@@ -128,16 +139,22 @@ impl OutboundCall {
         fields.remove(header::EXPECT);
 
         let context = match headers::parse(&ours, &headers::CONTEXT_ID)? {
-            Some(id) => Context { id, header: ours[headers::CONTEXT_ID].clone(), generated: false },
+            Some(id) => {
+                let header = ours[headers::CONTEXT_ID].clone();
+                Context { id, header, generated: false, is_named: true }
+            }
             None => {
-                let id = ContextId::generate();
-                Context { id, header: id.header(), generated: true }
+                let inherited = Parent::context_in(&head.extensions);
+                let id = inherited.unwrap_or_else(ContextId::generate);
+                Context { id, header: id.header(), generated: inherited.is_none(), is_named: false }
             }
         };
         let message =
             ours.get(headers::MESSAGE_ID).or(fields.get(headers::IDEMPOTENCY_KEY)).cloned();
         let message = message.map_or_else(|| Ok(MessageId::generate()), MessageId::from_header)?;
-        let trace = TraceId::join(&mut fields, ours.get(headers::TRACE_ID));
+        let named = ours.get(headers::TRACE_ID);
+        let begins_trace = named.is_none() && !fields.contains_key(headers::TRACEPARENT);
+        let trace = Traceparent::join(&mut fields, named).trace;
         let session = headers::parse::<SessionId>(&ours, &headers::SESSION_ID)?;
         let callback = ours.remove(headers::CALLBACK);
         let keeps_state = session.is_some() || callback.is_some();
@@ -154,6 +171,7 @@ impl OutboundCall {
             fields.insert(headers::CLAIMS, claims.clone());
         }
         Ok(Self {
+            time_left: head.extensions.get::<Parent>().and_then(|parent| parent.time_left(&fields)),
             to,
             origin,
             adapter: adapters::PLAIN,
@@ -167,6 +185,7 @@ impl OutboundCall {
             context,
             message,
             trace,
+            begins_trace,
             timeout: timeout::requested(&ours)?,
             started: Instant::now(),
             delivered: Delivered::No,

@@ -11,6 +11,7 @@ use super::{
     Affinity, Destination, Outbound, Upstream, catalogue::Scope, key::BodyKey, pick::Instance,
 };
 use crate::{
+    chain::Parent,
     protocol::{
         AgentName, Capability, Code, Idempotency, Problem, Profile, State, copied, excerpt,
         headers, signature, stateful,
@@ -65,7 +66,10 @@ impl Outbound {
             Ok(Destination::new(agent.clone(), target))
         };
         let mut fields = request.headers().clone();
-        let ours = headers::take_reserved(&mut fields)?;
+        let mut ours = headers::take_reserved(&mut fields)?;
+        if let Some(context) = Parent::context_in(request.extensions()) {
+            ours.entry(headers::CONTEXT_ID).or_insert(context.header());
+        }
         let message = ours.get(headers::MESSAGE_ID).or(fields.get(headers::IDEMPOTENCY_KEY));
         let mut scope = Scope::of(&ours, self.name.namespace());
         let named = request.extensions().get().cloned();

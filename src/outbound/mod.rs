@@ -9,6 +9,7 @@ mod callback;
 mod canary;
 mod capability;
 mod catalogue;
+mod chain;
 mod classify;
 mod envelope;
 mod key;
@@ -39,6 +40,7 @@ pub use upstream::Upstream;
 
 use crate::{
     adapters::{self, Framing},
+    chain::{Chains, Parent},
     config::{Limits, RoutingSettings, Settings},
     identity::Identity,
     protocol::{AgentName, Code, Delivered, Problem, headers, timeout},
@@ -55,6 +57,7 @@ pub struct Outbound {
     /// The calling agent's own part of the store.
     pub store: Store,
     pub open: Arc<OpenCalls>,
+    pub chains: Arc<Chains>,
     pub metrics: Arc<Metrics>,
     pub tracer: Option<Arc<Tracer>>,
     pub limits: Limits,
@@ -89,6 +92,7 @@ impl Outbound {
             from: name.as_str().try_into()?,
             from_instance: settings.agent.instance.as_str().try_into()?,
             open: OpenCalls::new(limits.open_calls),
+            chains: Chains::new(&name, settings.chain, identity.clone())?,
             tracer: Tracer::start(settings, &metrics)?,
             hides_catalogue: settings.gateway.as_ref().is_some_and(|gateway| !gateway.catalogue),
             routing: settings.routing.clone(),
@@ -139,10 +143,13 @@ impl Outbound {
 
     async fn carry(&self, call: &mut OutboundCall, body: Body) -> Result<Response<Body>, Problem> {
         let open = self.open.enter(call.to.agent.as_str())?;
-        let limit = call.timeout.unwrap_or(timeout::DEFAULT);
+        let limit = call.timeout_or(timeout::DEFAULT);
         let prepared = timeout_at(call.started + limit, self.prepare(call, body)).await;
         let members = prepared.map_err(|_| timeout::exceeded(limit, Delivered::No))??;
-        let response = self.send_with_retries(call, members).await?;
+        let response = match call.extensions.get().is_some_and(Parent::can_be_cancelled) {
+            true => Box::pin(self.send_as_child(call, members)).await?,
+            false => self.send_with_retries(call, members).await?,
+        };
         let response = open.until_read(&call.method, response);
         classify::translate(call, response).await
     }
@@ -156,6 +163,7 @@ impl Outbound {
         let members = self.resolve(call).await?;
         call.payload = self.read_body(call, body).await?;
         classify::classify(call, &members).await;
+        chain::check_parent(call)?;
         self.follow_owner(call, &members).await;
         classify::follow_session(call, &members)?;
         if call.keeps_state {
@@ -197,6 +205,7 @@ impl Outbound {
             let failure = match self.place(&members, call, &attempts).await {
                 Ok(placement) => {
                     let options = CallOptions::at(call, placement.profile())?;
+                    self.continue_chain(call, &options)?;
                     self.require_plan(call, &options).await?;
                     match self.attempt(call, &options, &placement, &attempts).await {
                         Ok(response) => {

@@ -42,8 +42,7 @@ impl CallOptions {
         if locks && call.context.generated {
             seed_context(call);
         }
-        let timeout =
-            call.timeout.unwrap_or(if long { timeout::LONGEST } else { timeout::DEFAULT });
+        let timeout = call.timeout_or(if long { timeout::LONGEST } else { timeout::DEFAULT });
         Ok(Self {
             target,
             intent: call.intent.or_else(|| capability?.only_intent()),
@@ -96,14 +95,14 @@ fn with_path(target: &PathAndQuery, path: &str) -> Result<PathAndQuery, Problem>
 fn seed_context(call: &mut OutboundCall) {
     let seed = call.headers.entry(headers::CONTEXT_SEED).or_insert(call.context.header.clone());
     let id = ContextId::of_seed(seed);
-    call.context = Context { id, header: id.header(), generated: true };
+    call.context = Context { id, header: id.header(), generated: true, is_named: false };
 }
 
 /// A body that the receiver will refuse is left for it to refuse, with its reasons.
 fn take_context_from_body(call: &mut OutboundCall) {
-    let body = call.payload.bytes().filter(|_| call.context.generated);
+    let body = call.payload.bytes().filter(|_| !call.context.is_named);
     let Some(text) = body.and_then(|body| TaskBody::parse(body).ok()?.context_id) else { return };
     if let (Ok(id), Ok(header)) = (text.parse(), text.try_into()) {
-        call.context = Context { id, header, generated: false };
+        call.context = Context { id, header, generated: false, is_named: false };
     }
 }

@@ -145,8 +145,7 @@ impl Attempts {
         call: &OutboundCall,
         may_repeat: impl FnOnce() -> bool,
     ) -> Result<Instant, Problem> {
-        let deadline =
-            self.deadline.unwrap_or(call.started + call.timeout.unwrap_or(timeout::DEFAULT));
+        let deadline = self.deadline.unwrap_or(call.started + call.timeout_or(timeout::DEFAULT));
         let at = self.pause(&failure, another).map(|pause| Instant::now() + pause);
         let at = at.filter(|at| *at < deadline && !call.payload.is_spent());
         at.filter(|_| failure.problem.delivered == Delivered::No || may_repeat()).ok_or_else(|| {

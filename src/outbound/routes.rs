@@ -12,6 +12,7 @@ use crate::{
 impl Outbound {
     /// Serves a request on the calling routes.
     pub async fn serve(&self, mut request: Request<Body>) -> Response<Body> {
+        self.find_parent(&mut request);
         let home = self.name.namespace();
         match Route::of(&request, home).or_else(|| well_known(&mut request, home)) {
             Some(Ok(Route { agent, target, prefix })) => {

@@ -1,12 +1,20 @@
 //! Who may call: `policy.deny` and `policy.allow`, then the required claims, then Rego. Each can only refuse.
 
+use std::sync::Arc;
+
 use http::Method;
 use serde_json::{Map, Value, json};
 
-use super::{claims, rego::Rego};
+use super::{
+    Arguments, claims,
+    rego::{Program, Rego},
+};
 use crate::{
     config::{self, Live, PolicySettings, Settings},
-    protocol::{AgentName, Capability, Code, Intent, NamePattern, Problem, Profile, RoutePath},
+    protocol::{
+        AgentName, Capability, Code, Intent, NamePattern, Problem, Profile, RoutePath,
+        delegation::Delegation,
+    },
 };
 
 pub struct Access {
@@ -31,6 +39,8 @@ pub struct Caller<'c> {
 #[derive(Clone, Copy)]
 pub struct Attempt<'a> {
     pub caller: Caller<'a>,
+    pub delegation: Option<&'a Delegation>,
+    pub depth: u16,
     /// `None` for an agent that declares no capabilities, and for health and discovery.
     pub capability: Option<&'a Capability>,
     pub intent: Option<Intent>,
@@ -109,24 +119,88 @@ impl Access {
         }
     }
 
+    /// Whether the claims that `agent` vouches for count here, however many hops away it is.
+    pub fn is_gateway(&self, agent: &AgentName) -> bool {
+        let is_in = |list: &[NamePattern]| list.iter().any(|pattern| pattern.matches(agent));
+        is_in(&self.gateways) && !is_in(&self.deny)
+    }
+
     /// Whether an admitted caller may make this call.
-    pub async fn authorize(&self, attempt: Attempt<'_>, profile: &Profile) -> Result<(), Problem> {
+    pub async fn authorize<'a>(
+        &self,
+        attempt: Attempt<'_>,
+        arguments: impl FnOnce() -> Arguments<'a>,
+        profile: &Profile,
+    ) -> Result<(), Problem> {
         self.check_claims(attempt, profile)?;
+        self.check_subject(attempt)?;
         let Some(rego) = &self.rego else { return Ok(()) };
-        let decide = async {
-            rego.decide(self.input(attempt, attempt.path.as_str())).await?;
-            match attempt.strict_path() {
-                Some(path) => rego.decide(self.input(attempt, &path)).await,
-                None => Ok(()),
+        let program = rego.program();
+        let arguments = program.reads_arguments.then(arguments);
+        Box::pin(self.decide(rego, program, attempt, arguments)).await
+    }
+
+    /// Whether a call might be allowed whose arguments are not yet known.
+    pub async fn may_allow(&self, attempt: Attempt<'_>, profile: &Profile) -> bool {
+        if self.check_claims(attempt, profile).and(self.check_subject(attempt)).is_err() {
+            return false;
+        }
+        let Some(rego) = &self.rego else { return true };
+        let program = rego.program();
+        program.reads_arguments || self.decide(rego, program, attempt, None).await.is_ok()
+    }
+
+    async fn decide(
+        &self,
+        rego: &Rego,
+        program: Arc<Program>,
+        attempt: Attempt<'_>,
+        arguments: Option<Arguments<'_>>,
+    ) -> Result<(), Problem> {
+        let size = arguments.as_ref().and_then(|it| it.text.as_ref()).map_or(0, |text| text.len());
+        let _room = rego.room_for(size).await;
+        let strict = attempt.strict_path();
+        for path in [attempt.path.as_str()].into_iter().chain(strict.as_deref()) {
+            let mut input = self.input(attempt, path);
+            if let Some(arguments) = &arguments
+                && let Some(parsed) = arguments.read().await?
+            {
+                input["arguments"] = parsed;
+            }
+            rego.decide(program.clone(), input).await.map_err(|denial| {
+                let (own, caller) = (&self.own, attempt.caller.name);
+                forbid(format!(
+                    "{caller} may not call {}: {denial}: see policy.rego of {own}",
+                    self.target(attempt)
+                ))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// A capability's `on_behalf_of`.
+    fn check_subject(&self, attempt: Attempt<'_>) -> Result<(), Problem> {
+        let Some(required) = attempt.capability.and_then(|it| it.on_behalf_of.as_ref()) else {
+            return Ok(());
+        };
+        let fault = match attempt.delegation.map(|it| (it, it.subject())) {
+            None => "this call has no subject: call through a gateway, and have each agent copy Agent-Reach-Delegation".to_owned(),
+            Some((delegation, None)) => format!(
+                "the subject's claims do not count: add \"{}\" to policy.gateways of {}",
+                delegation.chain[0], self.own
+            ),
+            Some((delegation, Some(_))) if required.is_empty() && !delegation.is_for_user() => {
+                "the subject is an agent: call through a gateway, with a token".to_owned()
+            }
+            Some((_, Some(subject))) => {
+                let missing = required.iter().filter(|required| !claims::holds(subject, required));
+                match Vec::from_iter(missing.map(String::as_str)).join(", ") {
+                    missing if missing.is_empty() => return Ok(()),
+                    missing => format!("the subject lacks {missing}: get a token with that"),
+                }
             }
         };
-        Box::pin(decide).await.map_err(|denial| {
-            let (own, caller) = (&self.own, attempt.caller.name);
-            forbid(format!(
-                "{caller} may not call {}: {denial}: see policy.rego of {own}",
-                self.target(attempt)
-            ))
-        })
+        Err(forbid(format!("{} has on_behalf_of, and {fault}", self.target(attempt))))
     }
 
     /// The part of [`Self::authorize`] that needs no more than the capability.
@@ -165,7 +239,7 @@ impl Access {
         let roles: Vec<&str> =
             self.roles_of(caller.name).filter(|_| caller.claims.is_none()).collect();
         let reads = method.is_safe() && !intent.is_some_and(Intent::has_side_effect);
-        json!({
+        let mut input = json!({
             "caller": {
                 "id": caller.name.id(),
                 "namespace": caller.name.namespace(),
@@ -179,7 +253,14 @@ impl Access {
             "intent": intent,
             "method": method.as_str().to_ascii_uppercase(),
             "path": path,
-        })
+            "depth": attempt.depth,
+            "chain": attempt.delegation.map_or(&[][..], |delegation| &delegation.chain),
+        });
+        // Left undefined and not null, which Rego would take for true.
+        if let Some(subject) = attempt.delegation.and_then(Delegation::subject) {
+            input["subject"] = subject.clone().into();
+        }
+        input
     }
 
     fn target(&self, attempt: Attempt<'_>) -> String {
@@ -211,13 +292,15 @@ mod tests {
             let caller = Caller { name: &name, claims: token.as_ref().and_then(Value::as_object) };
             let attempt = Attempt {
                 caller,
+                delegation: None,
+                depth: 1,
                 capability: None,
                 intent: None,
                 method: &Method::GET,
                 path: &path,
                 spelled: "/",
             };
-            assert_eq!(access.authorize(attempt, &profile).await.is_ok(), allowed, "{token:?}");
+            assert_eq!(access.may_allow(attempt, &profile).await, allowed, "{token:?}");
             assert_eq!(access.input(attempt, "/")["caller"]["roles"] == json!([]), token.is_some());
         }
     }

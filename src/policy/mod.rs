@@ -2,6 +2,7 @@
 //! what body, and whether the result looks sound. The inbound pipeline applies these in that order.
 
 mod access;
+mod arguments;
 mod claims;
 mod contract;
 mod json;
@@ -13,6 +14,7 @@ mod slots;
 mod table;
 
 pub use access::{Access, Attempt, Caller};
+pub use arguments::Arguments;
 pub use contract::{Contract, Contracts};
 pub use json::JsonReader;
 pub use rate::RateLimits;

@@ -7,11 +7,13 @@ use anyhow::{Context, anyhow, ensure};
 use parking_lot::Mutex;
 use regorus::{Engine, utils::limits::ExecutionTimerConfig};
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::arguments;
 use crate::{
     config::{self, Live},
     protocol::excerpt,
+    transport::SMALL,
 };
 
 const ALLOW: &str = "data.agent_reach.allow";
@@ -31,6 +33,8 @@ const STEPS: NonZeroU32 = NonZeroU32::new(32).unwrap();
 pub struct Rego {
     program: Live<Program>,
     turns: Arc<Semaphore>,
+    /// Parsed arguments are many times the size of their text, so large ones take turns.
+    large: Semaphore,
     limit: Duration,
 }
 
@@ -53,7 +57,12 @@ pub fn check_rego(path: &Path) -> anyhow::Result<()> {
 impl Rego {
     pub fn load(path: &Path, limit: Duration) -> anyhow::Result<Self> {
         let program = Live::follow("Rego policy", path, move |path| Program::read(path, limit))?;
-        Ok(Self { program, turns: Arc::new(Semaphore::new(AT_ONCE)), limit })
+        Ok(Self {
+            program,
+            turns: Arc::new(Semaphore::new(AT_ONCE)),
+            large: Semaphore::new(1),
+            limit,
+        })
     }
 
     /// Why newer files are not in use.
@@ -61,10 +70,19 @@ impl Rego {
         self.program.problem()
     }
 
-    pub async fn decide(&self, input: Value) -> Result<(), Denial> {
+    /// The version in use.
+    pub fn program(&self) -> Arc<Program> {
+        self.program.get()
+    }
+
+    /// To be held for as long as arguments of `size` bytes are in parsed form.
+    pub async fn room_for(&self, size: usize) -> Option<SemaphorePermit<'_>> {
+        if size <= SMALL { None } else { self.large.acquire().await.ok() }
+    }
+
+    pub async fn decide(&self, program: Arc<Program>, input: Value) -> Result<(), Denial> {
         let decision = async {
             let turn = self.turns.clone().acquire_owned().await;
-            let program = self.program.get();
             let decide = move || {
                 let _turn = turn;
                 program.decide(input)
@@ -76,7 +94,8 @@ impl Rego {
 }
 
 /// One version of the policy.
-struct Program {
+pub struct Program {
+    pub reads_arguments: bool,
     compiled: Engine,
     /// Evaluating needs an engine to oneself, so copies are kept for reuse.
     idle: Mutex<Vec<Engine>>,
@@ -85,7 +104,7 @@ struct Program {
 impl Program {
     /// Loads what `opa eval --data path` would: modules, and JSON or YAML data under its folder's name.
     fn read(path: &Path, limit: Duration) -> anyhow::Result<Self> {
-        let mut engine = Engine::new();
+        let (mut engine, mut reads_arguments) = (Engine::new(), false);
         engine.set_execution_timer_config(ExecutionTimerConfig { limit, check_interval: STEPS });
         for file in config::files_within(path) {
             let name = file.display().to_string();
@@ -102,6 +121,7 @@ impl Program {
                 }
                 kind if kind == Some("rego") || file == path => {
                     let text = config::read_text(&file)?;
+                    reads_arguments |= arguments::are_named_in(&text);
                     engine
                         .add_policy(name, text)
                         .map_err(|error| anyhow!("not valid Rego v1:{error}"))?;
@@ -117,7 +137,7 @@ impl Program {
         engine
             .compile_with_entrypoint(&ALLOW.into())
             .with_context(|| format!("{path}: cannot compile {ALLOW}: define or mend that rule"))?;
-        Ok(Self { compiled: engine, idle: Mutex::default() })
+        Ok(Self { reads_arguments, compiled: engine, idle: Mutex::default() })
     }
 
     fn decide(&self, input: Value) -> Result<(), Denial> {

@@ -35,6 +35,14 @@ names! {
     REPLAYED "replayed",
     ERROR "error",
     SUPPORTED_INTENTS "supported-intents",
+    DELEGATION "delegation",
+    DEPTH "depth",
+    ON_BEHALF_OF "on-behalf-of",
+    CHAIN "chain",
+    /// Between sidecars: where a call that has a parent comes from.
+    LINEAGE "lineage",
+    /// Between sidecars: a delegation, with the signature of each hop.
+    DELEGATION_TOKEN "delegation-token",
     /// Between sidecars, on responses: the work waiting at the instance.
     LOAD "load",
     /// On a sidecar's own error: the `delivered` of its body, which a HEAD response lacks.
@@ -68,10 +76,11 @@ pub const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 
 /// Those whose values differ from each call to the next.
-pub static ONE_OFF: [HeaderName; 5] = [CONTEXT_ID, MESSAGE_ID, TRACEPARENT, BODY_HASH, SIGNATURE];
+pub static ONE_OFF: [HeaderName; 7] =
+    [CONTEXT_ID, MESSAGE_ID, TRACEPARENT, BODY_HASH, SIGNATURE, LINEAGE, DELEGATION_TOKEN];
 
 /// A header or query parameter whose name holds one of these is taken for a credential.
-const SECRET_WORDS: [&str; 11] = [
+const SECRET_WORDS: [&str; 12] = [
     "auth",
     "cookie",
     "token",
@@ -81,6 +90,7 @@ const SECRET_WORDS: [&str; 11] = [
     "sig",
     "credential",
     "claims",
+    "on-behalf-of",
     "jwt",
     "mcp-session",
 ];

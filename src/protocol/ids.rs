@@ -77,14 +77,21 @@ pub struct ContextId(Uuid);
 
 impl ContextId {
     pub fn generate() -> Self {
-        Self(uuid::Builder::from_random_bytes(random()).into_uuid())
+        Self::of_bytes(random())
     }
 
     /// Nobody can find the seed of an id that another chose.
     pub fn of_seed(seed: &HeaderValue) -> Self {
         let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, seed.as_bytes());
-        let bytes = std::array::from_fn(|index| digest.as_ref()[index]);
+        Self::of_bytes(std::array::from_fn(|index| digest.as_ref()[index]))
+    }
+
+    pub fn of_bytes(bytes: [u8; 16]) -> Self {
         Self(uuid::Builder::from_random_bytes(bytes).into_uuid())
+    }
+
+    pub fn bytes(self) -> [u8; 16] {
+        self.0.into_bytes()
     }
 
     pub fn header(self) -> HeaderValue {

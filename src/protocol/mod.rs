@@ -1,12 +1,16 @@
 //! What sidecars say to agents and to each other: names, headers, signatures, profiles and
 //! errors. Nothing here does I/O, so every rule can be tested as a plain function.
 
+pub mod baggage;
 pub mod copied;
+pub mod delegation;
 pub mod discovery;
 pub mod envelope;
+pub mod handle;
 pub mod headers;
 mod idempotency;
 mod ids;
+pub mod lineage;
 mod name;
 mod path;
 mod problem;

@@ -34,6 +34,7 @@ codes! {
     SignatureInvalid "signature_invalid" 401,
     TokenInvalid "token_invalid" 401,
     Forbidden "forbidden" 403,
+    DelegationInvalid "delegation_invalid" 403,
     AgentNotFound "agent_not_found" 404,
     CapabilityNotFound "capability_not_found" 404,
     NotFound "not_found" 404,
@@ -44,6 +45,7 @@ codes! {
     PlanRequired "plan_required" 409,
     ContextLocked "context_locked" 409,
     AmbiguousCapability "ambiguous_capability" 409,
+    ParentCancelled "parent_cancelled" 409,
     TooLarge "too_large" 413,
     SchemaViolation "schema_violation" 422,
     RateLimited "rate_limited" 429,
@@ -53,6 +55,7 @@ codes! {
     Overloaded "overloaded" 503,
     StoreUnavailable "store_unavailable" 503,
     Timeout "timeout" 504,
+    ChainLimit "chain_limit" 508,
 }
 
 /// Whether the called agent received the call. The greatest of several attempts describes them all.

@@ -165,6 +165,9 @@ pub struct Capability {
     pub llm_hint: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub required_claims: Vec<String>,
+    /// The call must be on behalf of a subject with these claims; with none listed, of any token's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub on_behalf_of: Option<Vec<String>>,
     /// Raises the default time-out to the longest one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub long_running: bool,

@@ -67,20 +67,19 @@ impl Traceparent {
         text[54] += u8::from(self.sampled);
         ascii(&text)
     }
-}
 
-impl TraceId {
-    /// The trace of a request's `traceparent`. Without a sound one, the request is given one, in
+    /// A request's `traceparent`. Without a sound one, the request is given one, in
     /// the trace that `given` names or else in a new one, as W3C Trace Context asks.
     pub fn join(fields: &mut HeaderMap, given: Option<&HeaderValue>) -> Self {
         let parent = fields.get(headers::TRACEPARENT);
         if let Some(parent) = parent.and_then(|parent| Traceparent::parse(parent.as_bytes())) {
-            return parent.trace;
+            return parent;
         }
-        let trace = given.and_then(|id| Self::parse(id.as_bytes())).unwrap_or_else(Self::generate);
+        let trace = given.and_then(|id| TraceId::parse(id.as_bytes()));
+        let parent = Self::undecided(trace.unwrap_or_else(TraceId::generate));
         fields.remove(headers::TRACESTATE);
-        fields.insert(headers::TRACEPARENT, Traceparent::undecided(trace).header());
-        trace
+        fields.insert(headers::TRACEPARENT, parent.header());
+        parent
     }
 }
 

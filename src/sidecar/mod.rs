@@ -167,7 +167,9 @@ impl Sidecar {
         let registration = registry.announce(self.records(&served)?);
         let (identity, store) = (self.identity.clone(), self.store.clone());
         let (metrics, tracer) = (self.metrics.clone(), self.outbound.tracer.clone());
-        let inbound = Inbound::new(settings.clone(), identity, store, metrics, tracer, served)?;
+        let chains = self.outbound.chains.clone();
+        let inbound =
+            Inbound::new(settings.clone(), identity, store, chains, metrics, tracer, served)?;
 
         let (stop, port) = (CancellationToken::new(), TaskTracker::new());
         let (accepting, stopping) = (inbound.clone(), stop.clone());

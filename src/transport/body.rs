@@ -14,7 +14,7 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 
 use super::idle::Reusable;
-use crate::protocol::headers;
+use crate::protocol::{baggage, headers};
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -130,6 +130,7 @@ impl http_body::Body for Body {
             Some(Ok(frame)) => {
                 if let Some(trailers) = frame.trailers_mut() {
                     headers::remove_where(trailers, headers::is_reserved);
+                    baggage::take_handles(trailers);
                 }
             }
             // At an error hyper drops what it has not yet written. A caller that got no byte at

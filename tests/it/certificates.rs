@@ -50,7 +50,7 @@ impl Pair {
 }
 
 /// What a sidecar shows for these certificates.
-fn fingerprints(pems: &[&str]) -> String {
+pub fn fingerprints(pems: &[&str]) -> String {
     let one = |pem: &&str| {
         let der = CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
         hex::encode(&digest(&SHA256, &der).as_ref()[..8])
@@ -64,7 +64,7 @@ async fn shown(sidecar: &Sidecar, part: &str) -> String {
     sidecar.status().await["fingerprints"][part].as_str().unwrap().to_owned()
 }
 
-async fn shows(sidecar: &Sidecar, part: &str, wanted: &str) {
+pub async fn shows(sidecar: &Sidecar, part: &str, wanted: &str) {
     let what = format!("{} shows the {part} {wanted}", sidecar.instance);
     eventually(&what, async || shown(sidecar, part).await == wanted).await;
 }

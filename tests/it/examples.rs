@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use aws_lc_rs::hmac;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -93,4 +93,49 @@ async fn the_python_client_checks_intents_raises_typed_errors_and_signs_only_wit
         format!("agent-reach/1.3\n{time}\nPOST\n/v2/plan\nplan\n{context}\n\n\n\n\n\n\n{hash}");
     let mac = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, b"key"), text.as_bytes());
     assert!(rest.ends_with(&format!(",v1={}", hex::encode(mac))), "{rest}");
+}
+
+#[tokio::test]
+async fn the_python_client_continues_the_call_being_served() {
+    let (middle, agent) = tokio::join!(Agent::echo(), Agent::echo());
+    let document =
+        json!({"protocol": "agent-reach", "version": "1.3", "supported_intents": ["plan"]});
+    agent.page("/.well-known/agent-reach", 200, document);
+    let pair = Pair::around(agent.port).await;
+    let sidecar = pair.mesh.sidecar("middle").agent(middle.port).start().await;
+    pair.caller
+        .post("/agents/middle/x")
+        .header("agent-reach-intent", "delegate")
+        .answer()
+        .await
+        .ok();
+    let served = middle.last_call();
+    let headers =
+        served.headers.iter().map(|(name, value)| (name.as_str(), value.to_str().unwrap()));
+    let (url, headers) = (sidecar.url("/agents/worker"), Value::from_iter(headers).to_string());
+    let (client, _installed) = with_client(&["tests/agents/reach_chain.py", &url, &headers]).await;
+    run(client).await.ok();
+
+    let [within, after] = &agent.calls()[..] else { panic!("{:?}", agent.calls()) };
+    assert_eq!([within.subject(), after.subject()], [served.subject(), Value::Null]);
+    assert_eq!(within.header("agent-reach-context-id"), served.header("agent-reach-context-id"));
+}
+
+#[tokio::test]
+async fn a_tool_three_hops_away_decides_by_the_users_claims_and_the_arguments() {
+    let mut mesh = reach_command(&["dev", repo("examples/refunds/mesh.yaml").to_str().unwrap()]);
+    mesh.env("PATH", std::env::join_paths([repo(".cache/venv/bin"), "/bin".into()]).unwrap());
+    let dev = Dev::start(mesh, "/v1/agents").await;
+    let printed = dev.0.stdout();
+    let refund = async |user: &str, amount: u32| {
+        let line = printed.lines().find(|line| line.contains(&format!("/{user}.jwt"))).unwrap();
+        let curl = format!("{}'refund?amount={amount}'", line.split_once("Gateway: ").unwrap().1);
+        run(command("sh", &["-c", &curl])).await.ok()
+    };
+    let (small, large, managers) =
+        tokio::join!(refund("bob", 500), refund("bob", 900), refund("alice", 900));
+    let chain = "demo/gateway, demo/orchestrator, demo/specialist";
+    assert!(small.contains(&format!("refunded 500 for bob, asked by {chain}")), "{small}");
+    assert!(large.contains("forbidden") && large.contains("is for a manager"), "{large}");
+    assert!(managers.contains("refunded 900 for alice"), "{managers}");
 }

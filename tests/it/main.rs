@@ -12,6 +12,7 @@ mod async_calls;
 mod calling;
 mod capabilities;
 mod certificates;
+mod chains;
 mod chaos;
 mod commands;
 mod console;

@@ -25,7 +25,7 @@ const SIGNED: [&str; 9] = [
 ];
 
 #[derive(Clone)]
-struct Message {
+pub struct Message {
     key: &'static str,
     age: i64,
     body: &'static str,
@@ -44,7 +44,7 @@ fn signature(key: &str, time: i64, line: &str, header: impl Fn(&str) -> Option<S
 }
 
 impl Message {
-    fn sound() -> Self {
+    pub fn sound() -> Self {
         let headers = [
             ("context-id", "3f2b8c1e-5a47-4d09-9b6e-0c8d7e41a2f5".to_owned()),
             ("message-id", "auto_1".to_owned()),
@@ -55,19 +55,19 @@ impl Message {
         Self { key: SIGNING_KEY, age: 0, body: "hello", headers: headers.into() }
     }
 
-    fn with(mut self, name: &'static str, value: &str) -> Self {
+    pub fn with(mut self, name: &'static str, value: &str) -> Self {
         self.headers.insert(name, value.to_owned());
         self
     }
 
-    fn signed(self) -> Self {
+    pub fn signed(self) -> Self {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64;
         let signature =
             signature(self.key, now - self.age, "POST\n/x", |name| self.headers.get(name).cloned());
         self.with("signature", &signature)
     }
 
-    fn to(&self, worker: &Sidecar, peer: &reqwest::Client) -> reqwest::RequestBuilder {
+    pub fn to(&self, worker: &Sidecar, peer: &reqwest::Client) -> reqwest::RequestBuilder {
         let request = peer.post(format!("https://{}/x", worker.mesh)).body(self.body);
         self.headers.iter().fold(request, |request, (name, value)| {
             request.header(format!("agent-reach-{name}"), value)
@@ -116,7 +116,7 @@ impl ServerCertVerifier for AnyServer {
     }
 }
 
-fn peer(leaf: Option<&Leaf>, alpn: &str) -> reqwest::Client {
+pub fn peer(leaf: Option<&Leaf>, alpn: &str) -> reqwest::Client {
     let config = ClientConfig::builder_with_provider(Arc::new(
         rustls::crypto::aws_lc_rs::default_provider(),
     ))

@@ -93,8 +93,8 @@ impl Mounts {
         }
         let is_one = operation.references.is_some();
         let is_spoken = self.is_spoken.fetch_or(is_one, Relaxed) || root.is_some();
-        // Only then does it matter: to open the path, or to keep a gateway's subjects apart.
-        if !is_refused && !request.fields.contains_key(headers::CLAIMS) {
+        // Only then does it matter: to open the path, or to keep subjects apart.
+        if !is_refused && !request.fields.contains_key(headers::ON_BEHALF_OF) {
             return None;
         }
         let endpoint = if is_refused { Endpoint::Capability(root?) } else { operation.endpoint };
@@ -162,7 +162,8 @@ async fn ask(mount: &str, fields: &HeaderMap, agent: &AgentClient) -> Option<Fin
     headers::remove_where(&mut fields, |name| {
         let is_of_the_call =
             ["content-", "accept", "if-"].iter().any(|start| name.as_str().starts_with(start));
-        let is_of_the_caller = name == headers::FROM || name == headers::CLAIMS;
+        let is_of_the_caller =
+            [headers::FROM, headers::CLAIMS, headers::ON_BEHALF_OF].contains(name);
         is_of_the_call || name == header::RANGE || (headers::is_reserved(name) && !is_of_the_caller)
     });
     for page in card::PATHS {

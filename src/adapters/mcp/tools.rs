@@ -46,7 +46,7 @@ pub fn add_to(profile: &mut Profile, path: &str, tools: &[Tool], largest: usize)
     for (schemas, descriptions) in [(true, true), (false, true), (false, false)] {
         *profile = declared.clone();
         let listed = profile.capabilities.get_or_insert_default();
-        let endpoint_claims = entry(listed, ENDPOINT, Protocol::Mcp, path).required_claims.clone();
+        let endpoint = entry(listed, ENDPOINT, Protocol::Mcp, path).clone();
         for tool in tools {
             let is_declared = declared.capability_named(&tool.name).is_some();
             let capability = entry(listed, &tool.name, Protocol::McpTool, path);
@@ -64,7 +64,10 @@ pub fn add_to(profile: &mut Profile, path: &str, tools: &[Tool], largest: usize)
         // A tool that the server lists only for some callers can be declared in the profile.
         for tool in listed.iter_mut().filter(|listed| listed.protocol == Some(Protocol::McpTool)) {
             tool.path = Some(path.to_owned());
-            tool.required_claims.extend_from_slice(&endpoint_claims);
+            tool.required_claims.extend_from_slice(&endpoint.required_claims);
+            if let Some(claims) = &endpoint.on_behalf_of {
+                tool.on_behalf_of.get_or_insert_default().extend_from_slice(claims);
+            }
             // A server may send no headers until the tool has finished.
             tool.long_running = true;
         }

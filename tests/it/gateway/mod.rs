@@ -1,6 +1,7 @@
 //! `reach gateway` in front of real sidecars, with an identity provider of the test's own.
 
 mod calls;
+mod delegation;
 mod found;
 mod login;
 mod running;

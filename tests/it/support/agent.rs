@@ -17,6 +17,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::free_port;
 
+pub const HANDLE: &str = "agent-reach-delegation";
+
 pub type Reply = Response<UnsyncBoxBody<Bytes, io::Error>>;
 
 pub struct Agent {
@@ -156,6 +158,17 @@ impl Notes {
 impl Call {
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name).map(|value| value.to_str().unwrap())
+    }
+
+    /// What continues this call's chain.
+    #[track_caller]
+    pub fn handle(&self) -> String {
+        self.header(HANDLE).expect("the call has no handle").to_owned()
+    }
+
+    /// On whose behalf it is made, or null.
+    pub fn subject(&self) -> serde_json::Value {
+        serde_json::from_str(self.header("agent-reach-on-behalf-of").unwrap_or("null")).unwrap()
     }
 
     #[track_caller]

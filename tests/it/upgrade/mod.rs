@@ -4,6 +4,7 @@
 //! fixtures that it wrote. The Secrets are tested in `issuer::upgrade`.
 
 mod calls;
+mod chains;
 mod records;
 mod registry;
 mod resends;

@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from ._chain import current
 from ._signature import sign
 from .errors import AgentConflictError, IntentNotSupportedError, ProtocolValidationError, ReachError
 
@@ -24,8 +25,9 @@ class ReachClient:
     """Calls one agent, as in `ReachClient("http://127.0.0.1:8910/agents/planner")`.
 
     Each method returns the agent's answer: decoded JSON, or text if it is not JSON. Calls that
-    share a `context_id`, a UUIDv4, are one conversation; without one, a call starts its own.
-    Calls that share a `message_id` run once, so pass one where you may try again.
+    share a `context_id`, a UUIDv4, are one conversation; without one, a call continues that
+    of `serving`, or starts its own. Calls that share a `message_id` run once, so pass one where
+    you may try again.
 
     A sidecar signs what it forwards. Give `api_key` only where the receiver checks your own
     signature.
@@ -87,9 +89,12 @@ class ReachClient:
         self, intent: str, task_spec: Any, context_id: ContextId, message_id: str | None
     ) -> Any:
         path = self._endpoint(intent)
-        context = str(context_id or uuid.uuid4())
+        served = current.get()
+        context = str(context_id or (served and served.context_id) or uuid.uuid4())
         body = json.dumps({"task_spec": task_spec, "context_id": context}).encode()
         headers = {"Agent-Reach-Intent": intent, "Agent-Reach-Context-ID": context}
+        if served:
+            headers |= served.headers
         if message_id is not None:
             headers["Agent-Reach-Message-ID"] = message_id
         if self._api_key:

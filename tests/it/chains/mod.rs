@@ -1,0 +1,134 @@
+//! Chains of calls. Delegations that begin with a token are in `gateway::delegation`.
+
+mod forgery;
+mod lineage;
+mod rotation;
+
+use std::{future::pending, sync::Arc};
+
+use bytes::Bytes;
+use http_body::Frame;
+use reqwest::RequestBuilder;
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::support::*;
+
+const CONTEXT: &str = "agent-reach-context-id";
+
+/// `demo/caller`, `demo/middle` and `demo/worker`. The test makes the middle agent's calls for it.
+struct Line {
+    caller: Sidecar,
+    middle: Station,
+    worker: Station,
+    mesh: Mesh,
+}
+
+/// An agent that never answers at `/hold`, never ends its answer at `/stream`, and otherwise
+/// answers with its request's headers.
+struct Station {
+    agent: Agent,
+    sidecar: Sidecar,
+    /// Gains a permit whenever one of those calls is cancelled.
+    cancelled: Arc<Semaphore>,
+}
+
+struct OnDrop(Arc<Semaphore>);
+
+impl Line {
+    /// Every sidecar gets `settings`.
+    async fn start(settings: Value) -> Self {
+        let mesh = Mesh::start().await;
+        let plan = |id| mesh.sidecar(id).settings(settings.clone());
+        let (caller, middle, worker) = tokio::join!(
+            plan("caller").start(),
+            Station::start(plan("middle")),
+            Station::start(plan("worker"))
+        );
+        Self { caller, middle, worker, mesh }
+    }
+
+    fn first(&self, path: &str) -> RequestBuilder {
+        self.caller.post(&format!("/agents/middle{path}"))
+    }
+
+    fn onward(&self, path: &str) -> RequestBuilder {
+        self.middle.sidecar.post(&format!("/agents/worker{path}"))
+    }
+}
+
+impl Station {
+    async fn start(plan: SidecarPlan) -> Self {
+        let cancelled = Arc::new(Semaphore::new(0));
+        let counter = cancelled.clone();
+        let agent = Agent::start(move |call| {
+            let counter = counter.clone();
+            async move {
+                match call.uri.path() {
+                    "/hold" => {
+                        let _count = OnDrop(counter);
+                        pending().await
+                    }
+                    "/stream" => {
+                        let (frames, reply) = reply_stream("text/event-stream");
+                        frames.send(Frame::data(Bytes::from("data: 1\n\n"))).await.unwrap();
+                        tokio::spawn(async move {
+                            let _count = OnDrop(counter);
+                            frames.closed().await;
+                        });
+                        reply
+                    }
+                    _ => {
+                        let mut reply = reply(200, "");
+                        *reply.headers_mut() = call.headers;
+                        reply.headers_mut().remove("content-length");
+                        reply
+                    }
+                }
+            }
+        })
+        .await;
+        Self { sidecar: plan.agent(agent.port).start().await, agent, cancelled }
+    }
+
+    /// Gives the call as it arrives, and the wait for its whole answer. Dropping that cancels it.
+    async fn receive(
+        &self,
+        request: RequestBuilder,
+    ) -> (Call, AbortOnDropHandle<reqwest::Result<Answer>>) {
+        let before = self.agent.count();
+        let answer = AbortOnDropHandle::new(tokio::spawn(request.try_answer()));
+        eventually("the call arrives", async || self.agent.count() > before).await;
+        (self.agent.last_call(), answer)
+    }
+
+    /// The call as it arrived, once it has been answered.
+    async fn serve(&self, request: RequestBuilder) -> Call {
+        request.answer().await.ok();
+        self.agent.last_call()
+    }
+
+    async fn sees_cancelled(&self, calls: u32) {
+        in_time("calls are cancelled", self.cancelled.acquire_many(calls)).await.unwrap().forget();
+    }
+}
+
+impl Drop for OnDrop {
+    fn drop(&mut self) {
+        self.0.add_permits(1);
+    }
+}
+
+fn depth(call: &Call) -> u32 {
+    call.header("agent-reach-depth").unwrap().parse().unwrap()
+}
+
+/// Copies one header of a call that is being served.
+fn copying(request: RequestBuilder, name: &str, from: &Call) -> RequestBuilder {
+    request.header(name, from.header(name).unwrap())
+}
+
+fn delegating(request: RequestBuilder) -> RequestBuilder {
+    request.header("agent-reach-intent", "delegate")
+}
