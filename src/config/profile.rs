@@ -15,6 +15,9 @@ use crate::protocol::{
 /// Names travel in headers, URLs and audit lines.
 const LONGEST_NAME: usize = 128;
 
+/// Each is looked up in the store before every turn.
+const MOST_GRANTABLE: usize = 64;
+
 /// Reads the profile of the agent `name`, and logs its warnings.
 pub fn load_profile(file: &Path, name: &AgentName, limits: &Limits) -> anyhow::Result<Profile> {
     let (profile, warnings) =
@@ -111,6 +114,7 @@ fn check(profile: &mut Profile, document: &mut Document) {
     check_idempotency(&profile.idempotency, &[], document);
     check_concurrency(profile.concurrency, &[], document);
     check_claims(&profile.auth.required_claims, &["auth", "required_claims"], document);
+    check_grantable(&profile.auth.grantable, document);
     for (index, capability) in profile.capabilities.iter_mut().flatten().enumerate() {
         for (key, schema) in [
             ("input_schema", &mut capability.input_schema),
@@ -143,6 +147,19 @@ fn check_concurrency(limit: Option<Concurrency>, within: &[&str], document: &mut
 fn check_claims(claims: &[String], path: &[&str], document: &mut Document) {
     if claims.iter().any(String::is_empty) {
         document.error(path, "holds an empty claim, which no caller has: remove it");
+    }
+}
+
+fn check_grantable(claims: &[String], document: &mut Document) {
+    let path = ["auth", "grantable"];
+    check_claims(claims, &path, document);
+    if claims.len() > MOST_GRANTABLE {
+        document.error(&path, format!("lists over {MOST_GRANTABLE} claims: merge some"));
+    }
+    let is_unfit = |c: char| c.is_control() || matches!(c, ',' | ';');
+    if let Some(claim) = claims.iter().find(|claim| claim.contains(is_unfit)) {
+        let remedy = "leave commas, semicolons and line breaks out of it";
+        document.error(&path, format!("no header can grant {}: {remedy}", excerpt(claim)));
     }
 }
 

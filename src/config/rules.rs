@@ -137,6 +137,11 @@ pub fn check_values(settings: &Settings, document: &mut Document) {
         require(setting, most != Some(0), "write a number above 0, or leave it out");
     }
     require(
+        "sessions.idle",
+        (1..=366 * 24 * 3600).contains(&settings.sessions.idle.as_secs()),
+        "write a duration from 1s to 1y",
+    );
+    require(
         "store.edge_interval",
         store.edge_interval.is_zero() || (100..=30_000).contains(&store.edge_interval.as_millis()),
         "write a duration from 100ms to 30s, or 0s to send the console nothing",

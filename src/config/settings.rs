@@ -26,6 +26,7 @@ pub struct Settings {
     pub identity: IdentitySettings,
     pub signing: SigningSettings,
     pub store: StoreSettings,
+    pub sessions: SessionSettings,
     pub replay: ReplaySettings,
     pub policy: PolicySettings,
     pub routing: RoutingSettings,
@@ -226,6 +227,21 @@ pub struct ContextSettings {
     pub execute_once: bool,
     /// Refuse this agent's own `execute` until it has sent or received a `plan` in that context.
     pub plan_before_execute: bool,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct SessionSettings {
+    /// How long a session, with its state, lasts without a turn. Up to a year.
+    #[serde(with = "humantime_serde")]
+    #[schemars(with = "String")]
+    pub idle: Duration,
+}
+
+impl Default for SessionSettings {
+    fn default() -> Self {
+        Self { idle: Duration::from_secs(30 * 60) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]

@@ -36,10 +36,11 @@ impl Inbound {
             fields: &call.headers,
             reader: &self.json,
         };
-        access.authorize(attempt, arguments, profile).await?;
+        let excuse = |refusal| call.grants.excuse(refusal);
+        access.authorize(attempt, arguments, profile).await.map_err(excuse)?;
         for other in &call.operation.other_readings {
             attempt.capability = profile.listed().get(*other);
-            Box::pin(access.authorize(attempt, arguments, profile)).await?;
+            Box::pin(access.authorize(attempt, arguments, profile)).await.map_err(excuse)?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::{HeaderMap, HeaderValue, Method, uri::PathAndQuery};
 use tokio::time::Instant;
 
-use super::{ActiveProfile, routing::Routing};
+use super::{ActiveProfile, routing::Routing, session::Grants};
 use crate::{
     adapters::{Adapter, Operation, Request},
     chain::Held,
@@ -30,6 +30,7 @@ pub struct InboundCall {
     pub delegation: Option<Arc<Delegation>>,
     /// It has a subject, and is in a server's session that the caller opened with none.
     pub is_in_callers_session: bool,
+    pub grants: Grants,
     pub method: Method,
     /// Path and query, byte for byte as the agent will get them.
     pub target: PathAndQuery,
@@ -92,7 +93,11 @@ impl InboundCall {
     /// What policy would judge, were the call one to `capability`.
     pub fn attempt_at<'c>(&'c self, capability: Option<&'c Capability>) -> Attempt<'c> {
         Attempt {
-            caller: Caller { name: &self.caller, claims: self.claims.as_ref() },
+            caller: Caller {
+                name: &self.caller,
+                claims: self.claims.as_ref(),
+                grants: &self.grants.held,
+            },
             delegation: self.delegation.as_deref(),
             depth: self.position.depth(),
             capability,

@@ -76,7 +76,7 @@ async fn send(call: &mut InboundCall, agent: &AgentClient) -> Result<Response<Bo
         return call.adapter.deliver(request, agent, call.capability()).await;
     }
     let mut response = agent.send(request_for_agent(call)).await?;
-    headers::clean_answer(response.headers_mut());
+    headers::clean_answer(&mut response);
     Ok(response)
 }
 

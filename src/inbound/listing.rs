@@ -24,6 +24,7 @@ struct Viewer {
     claims: Option<Map<String, Value>>,
     delegation: Option<Arc<Delegation>>,
     depth: u16,
+    grants: Vec<String>,
     intent: Option<Intent>,
     path: RoutePath,
     target: PathAndQuery,
@@ -42,6 +43,7 @@ impl Inbound {
             claims: call.claims.clone(),
             delegation: call.delegation.clone(),
             depth: call.position.depth(),
+            grants: call.grants.held.clone(),
             intent: call.intent,
             path: call.path.clone(),
             target: call.target.clone(),
@@ -81,7 +83,11 @@ impl Viewer {
     async fn may_make(&self, operation: &Operation) -> bool {
         let tool = operation.for_policy(&self.profile);
         let attempt = Attempt {
-            caller: Caller { name: &self.caller, claims: self.claims.as_ref() },
+            caller: Caller {
+                name: &self.caller,
+                claims: self.claims.as_ref(),
+                grants: &self.grants,
+            },
             delegation: self.delegation.as_deref(),
             depth: self.depth,
             capability: tool.as_deref(),

@@ -21,6 +21,7 @@ mod ownership;
 mod profile;
 mod routing;
 mod run;
+mod session;
 mod slots;
 mod stall;
 mod tasks;
@@ -183,6 +184,7 @@ impl Inbound {
             trail.allowed();
             return Box::pin(self.look_up(call)).await;
         }
+        self.read_grants(&mut call).await?;
         if is_question(&call.path) {
             trail.dismiss();
             return Box::pin(self.answer_question(call)).await;

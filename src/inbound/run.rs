@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     adapters::{self, Conclusion, Form},
-    protocol::{AgentName, Code, Delivered, Problem, RetryOn, baggage, headers, timeout},
+    protocol::{AgentName, Code, Delivered, Problem, Profile, RetryOn, baggage, headers, timeout},
     store::{Answer, Entry, Message, Outcome, Reservation, Transcript, TurnState},
     transport::{Body, BoxError},
 };
@@ -67,6 +67,7 @@ pub struct Run {
     inbound: Arc<Inbound>,
     reservation: Reservation,
     caller: AgentName,
+    profile: Arc<Profile>,
     reply: Reply,
     /// The call goes on when its caller leaves, so that a resend finds the answer.
     runs_on: bool,
@@ -98,6 +99,7 @@ impl Run {
         let mut run = Self {
             inbound: inbound.clone(),
             caller: call.caller.clone(),
+            profile: call.active.profile.clone(),
             runs_on: entry.key.is_some() && call.payload.bytes().is_some(),
             is_tool_call: call.operation.tool.is_some(),
             form: entry
@@ -128,6 +130,8 @@ impl Run {
 
     pub async fn serve(mut self, mut call: InboundCall, is_async: bool) {
         call.headers.extend(self.turn_headers.clone());
+        // After the transcript was made, which the caller may read.
+        call.headers.extend(self.reservation.state().map(|state| (headers::SESSION_STATE, state)));
         if is_async || call.headers.contains_key(headers::CALLBACK) {
             // Whoever gets the result later may not be able to decompress it.
             call.headers.remove(header::ACCEPT_ENCODING);
@@ -199,6 +203,7 @@ impl Run {
     async fn answer(mut self, response: Response<Body>) {
         let (mut head, mut body) = response.into_parts();
         head.headers.extend(self.turn_headers.clone());
+        self.reservation.change_session(self.inbound.session_changes(&mut head, &self.profile));
         let share = self.inbound.answers.share(self.caller.as_str());
         let (shape, mut capture) =
             (Shape::of(&head.headers), Capture::of(&head.headers, &body, share));
@@ -245,6 +250,8 @@ impl Run {
         shape: Shape,
         mut capture: Capture,
     ) {
+        // The caller may take its next turn as soon as it has the head.
+        self.reservation.save_session().await;
         let not_kept = self.answered(&head, None).await;
         if shape == Shape::Stream {
             self.reservation.settle(&not_kept).await;

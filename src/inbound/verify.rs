@@ -64,6 +64,7 @@ impl Inbound {
             held: None,
             delegation: None,
             is_in_callers_session: false,
+            grants: Default::default(),
             method: head.method,
             path: RoutePath::parse(target.path())?,
             target,

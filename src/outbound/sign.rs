@@ -66,7 +66,7 @@ impl Outbound {
         deadline: Instant,
     ) -> Request<Body> {
         let mut fields = HeaderMap::with_capacity(OUR_HEADERS);
-        for name in [headers::CLAIMS, headers::TRACEPARENT] {
+        for name in [headers::CLAIMS, headers::SESSION_ID, headers::TRACEPARENT] {
             fields.extend(call.headers.get(&name).map(|value| (name, value.clone())));
         }
         fields.extend(capability.map(|name| (headers::CAPABILITY, name.clone())));

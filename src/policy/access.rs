@@ -33,6 +33,8 @@ pub struct Caller<'c> {
     /// A token's claims, if the peer is a configured gateway that vouches for them. The caller
     /// then has these and none of the gateway's roles.
     pub claims: Option<&'c Map<String, Value>>,
+    /// Claims that the agent has granted it for this call's session.
+    pub grants: &'c [String],
 }
 
 /// What a caller is trying to do.
@@ -207,6 +209,7 @@ impl Access {
     pub fn check_claims(&self, attempt: Attempt<'_>, profile: &Profile) -> Result<(), Problem> {
         let Attempt { caller, capability, .. } = attempt;
         let holds = |required: &str| match caller.claims {
+            _ if caller.grants.iter().any(|granted| granted == required) => true,
             Some(token) => claims::holds(token, required),
             None => self.roles_of(caller.name).any(|role| role == required),
         };
@@ -216,8 +219,14 @@ impl Access {
         if missing.is_empty() {
             return Ok(());
         }
+        let is_grantable = |claim: &&str| profile.auth.grantable.iter().any(|one| one == claim);
+        let are_grantable = missing.iter().all(is_grantable);
         let (target, missing) = (self.target(attempt), missing.join(", "));
         Err(forbid(match caller.claims {
+            _ if are_grantable => format!(
+                "{target} requires {missing}, which this caller lacks: call in a session in which {} has granted it, while that lasts",
+                self.own
+            ),
             Some(_) => format!(
                 "{target} has required_claims that the token lacks: {missing}: get a token with them"
             ),
@@ -244,6 +253,7 @@ impl Access {
                 "id": caller.name.id(),
                 "namespace": caller.name.namespace(),
                 "roles": roles,
+                "grants": caller.grants,
                 "claims": caller.claims.cloned().unwrap_or_default(),
             },
             "capability": match capability {
@@ -289,7 +299,8 @@ mod tests {
         for (token, allowed) in
             [(None, true), (Some(json!({})), false), (Some(json!({"roles": ["admin"]})), true)]
         {
-            let caller = Caller { name: &name, claims: token.as_ref().and_then(Value::as_object) };
+            let claims = token.as_ref().and_then(Value::as_object);
+            let caller = Caller { name: &name, claims, grants: &[] };
             let attempt = Attempt {
                 caller,
                 delegation: None,

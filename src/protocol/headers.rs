@@ -1,6 +1,6 @@
 //! Header names, and the rules for which headers may cross a sidecar.
 
-use http::{HeaderMap, HeaderName, HeaderValue, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, header};
 
 use super::{Code, Problem};
 
@@ -43,6 +43,10 @@ names! {
     LINEAGE "lineage",
     /// Between sidecars: a delegation, with the signature of each hop.
     DELEGATION_TOKEN "delegation-token",
+    /// From the agent, on responses: a claim that the caller holds in this session.
+    GRANT "grant",
+    /// From the agent on responses, and to it with the session's next turn.
+    SESSION_STATE "session-state",
     /// Between sidecars, on responses: the work waiting at the instance.
     LOAD "load",
     /// On a sidecar's own error: the `delivered` of its body, which a HEAD response lacks.
@@ -119,11 +123,7 @@ pub fn is_canonical(name: &HeaderName) -> bool {
 pub fn take_reserved(headers: &mut HeaderMap) -> Result<HeaderMap, Problem> {
     let mut taken = HeaderMap::new();
     for (name, value) in headers.iter().filter(|(name, _)| is_reserved(name)) {
-        let name = match name.as_str().strip_prefix("x-") {
-            Some(rest) => HeaderName::try_from(rest).ok(),
-            None => Some(name.clone()),
-        };
-        let Some(name) = name.filter(is_canonical) else { continue };
+        let Some(name) = canonical(name) else { continue };
         if taken.insert(&name, value.clone()).is_some_and(|earlier| earlier != value) {
             let detail = format!("header {name} was sent with two different values: send one");
             return Err(Problem::refusal(Code::BadRequest, detail));
@@ -133,10 +133,22 @@ pub fn take_reserved(headers: &mut HeaderMap) -> Result<HeaderMap, Problem> {
     Ok(taken)
 }
 
-/// Drops the spellings that only an agent may use, from a peer's request. A signature covers one
-/// value of each header, so a second is refused.
+/// The canonical name of either readable spelling.
+fn canonical(name: &HeaderName) -> Option<HeaderName> {
+    let name = match name.as_str().strip_prefix("x-") {
+        Some(rest) => HeaderName::try_from(rest).ok(),
+        None => Some(name.clone()),
+    };
+    name.filter(is_canonical)
+}
+
+/// Drops from a peer's request the spellings that only an agent may use, and what only an agent
+/// may say. A signature covers one value of each header, so a second is refused.
 pub fn keep_canonical(headers: &mut HeaderMap) -> Result<(), Problem> {
-    remove_where(headers, |name| !is_canonical(name) && is_reserved(name));
+    remove_where(headers, |name| match is_canonical(name) {
+        true => is_for_sidecar(name),
+        false => is_reserved(name),
+    });
     if headers.len() == headers.keys_len() {
         return Ok(());
     }
@@ -182,10 +194,35 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
+/// In an answer's extensions, which never leave the process: the headers that its agent meant for
+/// its own sidecar.
+#[derive(Clone)]
+pub struct ForSidecar(pub HeaderMap);
+
+impl ForSidecar {
+    pub fn of(answer: &HeaderMap) -> Option<Self> {
+        let meant = |(name, value): (&HeaderName, &HeaderValue)| {
+            Some((canonical(name).filter(is_for_sidecar)?, value.clone()))
+        };
+        let reserved = answer.iter().filter(|(name, _)| is_reserved(name));
+        Some(Self(reserved.filter_map(meant).collect())).filter(|found| !found.0.is_empty())
+    }
+}
+
+fn is_for_sidecar(name: &HeaderName) -> bool {
+    matches!(name.as_str(), "agent-reach-grant" | "agent-reach-session-state")
+}
+
 /// Makes the headers of an agent's answer fit to leave: it may not speak for its sidecar.
-pub fn clean_answer(headers: &mut HeaderMap) {
-    strip_hop_by_hop(headers);
-    remove_where(headers, |name| is_reserved(name) && name != SUPPORTED_INTENTS);
+pub fn clean_answer<B>(answer: &mut Response<B>) {
+    strip_hop_by_hop(answer.headers_mut());
+    if !answer.headers().keys().any(is_reserved) {
+        return;
+    }
+    if let Some(meant) = ForSidecar::of(answer.headers()) {
+        answer.extensions_mut().insert(meant);
+    }
+    remove_where(answer.headers_mut(), |name| is_reserved(name) && name != SUPPORTED_INTENTS);
 }
 
 /// Removes the headers that speak of a body's exact bytes, once those have changed.

@@ -18,6 +18,7 @@ mod problem_response;
 mod profile;
 pub mod route;
 pub mod routing;
+pub mod session;
 pub mod signature;
 mod state;
 pub mod stateful;

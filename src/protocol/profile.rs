@@ -52,6 +52,9 @@ pub struct Profile {
 pub struct Auth {
     /// Claims that every caller needs.
     pub required_claims: Vec<String>,
+    /// Claims that the agent may grant a caller for one session, with `Agent-Reach-Grant`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub grantable: Vec<String>,
     /// Accepted and unused: every call is mTLS.
     #[serde(rename = "type", skip_serializing)]
     pub kind: Option<Value>,

@@ -101,6 +101,7 @@ impl Sidecar {
         let Parts { mut settings, identity, registry, store } = parts;
         let name = settings.agent.name()?;
         Memory::keep_within(&settings.limits);
+        store.keep_sessions_for(settings.sessions.idle);
         // A gateway has no port that serves without a token.
         let local =
             settings.gateway.is_none().then(|| bind(&mut settings.listen.local, "listen.local"));

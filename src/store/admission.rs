@@ -12,6 +12,7 @@ use super::{
     callbacks, digest, encode, millis, now_ms,
     record::{CallReads, CallState, Details, LEASE, RECORD, Record, RecordKey, RecordState},
     reservation::{Held, HeldRecord},
+    session_state::TurnReads,
 };
 use crate::protocol::{ContextId, SessionId};
 
@@ -92,7 +93,7 @@ impl Store {
         let failed = guards.iter().position(|guard| !replies.passed(*guard));
         Ok(match failed.map(|at| refusals[at]) {
             None => {
-                let turn = turn.and_then(|turn| replies.number(turn));
+                let turn = turn.and_then(|turn| turn.begun(&replies));
                 Admission::Granted(Box::new(Reservation::new(self.clone(), held, turn)))
             }
             Some(Refusal::Recorded) => match earlier {
@@ -175,7 +176,7 @@ impl Store {
             tests.push((Refusal::Withdrawn, (self.withdrawal(held), Test::Absent)));
         }
         let key = entry.key.as_ref().map(|_| (Quota::Keys, None));
-        let session = entry.session.as_ref().map(|(id, _)| self.session_key(&entry.scope, id));
+        let session = entry.session.as_ref().map(|(id, _)| self.session_marker(&entry.scope, id));
         for (quota, unless) in
             key.into_iter().chain(session.map(|key| (Quota::Sessions, Some(key))))
         {
@@ -185,7 +186,7 @@ impl Store {
     }
 
     /// Returns where the turn's number will be.
-    fn acquire(&self, batch: &mut Batch, entry: &Entry, held: &Held) -> Option<Slot> {
+    fn acquire(&self, batch: &mut Batch, entry: &Entry, held: &Held) -> Option<TurnReads> {
         let left = entry.timeout + DEADLINE_MARGIN;
         for own in &held.records {
             let name = &own.key.name;

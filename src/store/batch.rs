@@ -126,6 +126,7 @@ pub enum Test {
     Fewer(usize),
     /// A decimal number is this or more. No value counts as zero.
     AtLeast(u64),
+    AtMost(u64),
     /// A tally is below `most`, and the store has `headroom` bytes free for each thing in it. It also
     /// holds if the key `unless` exists.
     WithinQuota {

@@ -212,6 +212,7 @@ impl Keys {
                     || self.tallied(key) < *most
             }
             Test::AtLeast(count) => self.number(key) >= *count,
+            Test::AtMost(count) => self.number(key) <= *count,
         }
     }
 

@@ -20,6 +20,7 @@ mod quota;
 mod record;
 mod redis;
 mod reservation;
+mod session_state;
 mod sessions;
 #[cfg(test)]
 mod tests;
@@ -27,7 +28,10 @@ mod transcript;
 mod unsettled;
 mod usage;
 
-use std::sync::Arc;
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use tokio::sync::Notify;
 
@@ -71,6 +75,7 @@ struct Inner {
     backend: Arc<dyn Backend>,
     prefix: String,
     settings: StoreSettings,
+    session_idle: OnceLock<Duration>,
     backlog: Backlog,
     continuity: Option<Continuity>,
     /// This instance has made a callback due.
@@ -124,6 +129,7 @@ impl Store {
             backend,
             prefix: key_prefix(agent),
             settings,
+            session_idle: OnceLock::new(),
             backlog,
             continuity,
             released,

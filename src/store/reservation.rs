@@ -6,6 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use http::HeaderValue;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -14,8 +15,9 @@ use super::{
     batch::{Batch, Op, Slot, Test},
     encode,
     record::{DAY, Details, LEASE, RECORD, Record, RecordKey, RecordState},
+    session_state::Begun,
 };
-use crate::protocol::{Code, Problem, SessionId};
+use crate::protocol::{Code, Problem, SessionId, session::SessionChanges};
 
 /// The first and the longest pause between renewals, which is also how soon a cancel is seen.
 const RENEWALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
@@ -24,7 +26,9 @@ const RENEWALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_s
 pub struct Reservation {
     store: Store,
     held: Held,
-    turn: Option<u64>,
+    turn: Option<Begun>,
+    /// Those that are yet to be written.
+    changes: SessionChanges,
 }
 
 /// How a call ended.
@@ -106,13 +110,39 @@ impl Reservation {
     /// A lease or a lock outlives its owner by at most this long.
     pub const LEASE: Duration = Duration::from_secs(15);
 
-    pub(super) fn new(store: Store, held: Held, turn: Option<u64>) -> Self {
-        Self { store, held, turn }
+    pub(super) fn new(store: Store, held: Held, turn: Option<Begun>) -> Self {
+        Self { store, held, turn, changes: SessionChanges::default() }
     }
 
     /// The call's number in its session.
     pub fn turn(&self) -> Option<u64> {
-        self.turn
+        self.turn.as_ref().map(|turn| turn.number)
+    }
+
+    /// What an earlier turn left for this one.
+    pub fn state(&self) -> Option<HeaderValue> {
+        self.turn.as_ref()?.state.clone()
+    }
+
+    /// They are written with the end of the call, or before that by [`Self::save_session`].
+    pub fn change_session(&mut self, changes: SessionChanges) {
+        self.changes = changes;
+    }
+
+    pub async fn save_session(&mut self) {
+        let mut batch = Batch::default();
+        self.add_changes(&mut batch);
+        self.write(batch, false).await;
+    }
+
+    fn add_changes(&mut self, batch: &mut Batch) {
+        let changes = std::mem::take(&mut self.changes);
+        if let Some(((scope, id, turn), begun)) = self.held.session.as_ref().zip(self.turn.as_ref())
+            && !changes.is_empty()
+        {
+            let (session, life) = (self.store.session_key(scope, id), self.store.life_during(turn));
+            self.store.change_session(batch, &session, (begun, life), changes);
+        }
     }
 
     /// Takes on the record of a preliminary admission, which then ends as this call does.
@@ -171,7 +201,8 @@ impl Reservation {
         let mut batch = Batch::default();
         let has_callback = self.settle_records(&mut batch, outcome);
         self.unlock(&mut batch);
-        if let Some(((scope, id, turn), number)) = self.held.session.take().zip(self.turn) {
+        self.add_changes(&mut batch);
+        if let Some(((scope, id, turn), number)) = self.held.session.take().zip(self.turn()) {
             let turn = turn.ended(number, outcome.turn_state(), outcome.status());
             self.store.end_turn(&mut batch, &scope, &id, &turn);
             if let Some(transcript) = transcript {

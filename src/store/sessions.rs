@@ -10,12 +10,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Store, StoreError,
-    batch::{Batch, Op, Slot, Test},
+    batch::{Batch, Op, Test},
     decode, digest, encode, millis, now_ms,
+    session_state::{SessionKey, TurnReads},
 };
-use crate::protocol::{ContextId, Intent, MessageId, SessionId};
+use crate::{
+    config::SessionSettings,
+    protocol::{ContextId, Intent, MessageId, SessionId},
+};
 
-const IDLE_LIFE: Duration = Duration::from_secs(30 * 60);
 /// More than are shown, since turns may end in another order than they began.
 const KEPT_TURNS: usize = 12;
 const RECENT_TURNS: usize = 5;
@@ -72,6 +75,7 @@ pub struct Snapshot {
 }
 
 struct Keys {
+    session: SessionKey,
     count: String,
     last: String,
     begun: String,
@@ -110,6 +114,20 @@ impl Turn {
 }
 
 impl Store {
+    /// How long a session lasts without a turn. It is set once, before the first.
+    pub fn keep_sessions_for(&self, idle: Duration) {
+        self.0.session_idle.get_or_init(|| idle);
+    }
+
+    fn session_idle(&self) -> Duration {
+        *self.0.session_idle.get_or_init(|| SessionSettings::default().idle)
+    }
+
+    /// A session is not idle while it waits for an answer.
+    pub(super) fn life_during(&self, turn: &Turn) -> Duration {
+        self.session_idle().max(Duration::from_millis(turn.timeout_ms))
+    }
+
     pub async fn snapshot(
         &self,
         scope: &str,
@@ -138,6 +156,7 @@ impl Store {
         for key in [keys.count, keys.last, keys.begun, keys.ended] {
             batch.add(key, Op::Delete);
         }
+        keys.session.forget_state(&mut batch);
         Ok(self.run(batch).await?.value(count).is_some())
     }
 
@@ -148,44 +167,56 @@ impl Store {
         scope: &str,
         id: &SessionId,
         turn: &Turn,
-    ) -> Slot {
-        let keys = self.session_keys(scope, id);
+    ) -> TurnReads {
+        let (keys, life) = (self.session_keys(scope, id), self.life_during(turn));
+        // An older sidecar may have ended the session, or let it expire, and left these behind.
+        batch.when(
+            [(keys.count.clone(), Test::Absent), (keys.session.opening(), Test::Present)],
+            |batch| keys.session.forget_state(batch),
+        );
         let message_id = Bytes::from(turn.message_id.clone());
         batch.when([(keys.last.clone(), Test::Differs(message_id.clone()))], |batch| {
-            batch.add(&keys.count, Op::Count { life: IDLE_LIFE });
-            batch.add(&keys.last, Op::cache(message_id, IDLE_LIFE));
-            self.tally_session(batch, &keys.count, IDLE_LIFE);
-            batch.add(keys.begun, log(turn));
-            batch.add(keys.ended, Op::Expire { life: IDLE_LIFE });
+            batch.add(&keys.count, Op::Count { life });
+            batch.add(&keys.last, Op::cache(message_id, life));
+            self.tally_session(batch, &keys.count, life);
+            batch.add(keys.begun, log(turn, life));
+            batch.add(keys.ended, Op::Expire { life });
+            keys.session.renew_state(batch, life);
         });
-        batch.add(keys.count, Op::Get)
+        keys.session.read_turn(batch, life)
     }
 
     /// A turn that outlasts a hang-up does not bring the session back.
     pub(super) fn end_turn(&self, batch: &mut Batch, scope: &str, id: &SessionId, turn: &Turn) {
-        let keys = self.session_keys(scope, id);
+        let (keys, life) = (self.session_keys(scope, id), self.session_idle());
         batch.when([(keys.count.clone(), Test::Present)], |batch| {
-            batch.add(keys.ended, log(turn));
+            batch.add(keys.ended, log(turn, life));
             for key in [keys.count, keys.last, keys.begun] {
-                batch.add(key, Op::Expire { life: IDLE_LIFE });
+                batch.add(key, Op::Expire { life });
             }
+            keys.session.renew_state(batch, life);
         });
     }
 
     /// A key that exists for as long as the session does.
-    pub(super) fn session_key(&self, scope: &str, id: &SessionId) -> String {
+    pub(super) fn session_marker(&self, scope: &str, id: &SessionId) -> String {
         self.session_keys(scope, id).count
     }
 
     fn session_keys(&self, scope: &str, id: &SessionId) -> Keys {
-        let session = self.key("session", &digest(&[scope, id.as_str()]));
-        let key = |part: &str| format!("{session}:{part}");
-        Keys { count: key("count"), last: key("last"), begun: key("begun"), ended: key("ended") }
+        let session = self.session_key(scope, id);
+        let [count, last, begun, ended] =
+            ["count", "last", "begun", "ended"].map(|name| session.part(name));
+        Keys { session, count, last, begun, ended }
+    }
+
+    pub(super) fn session_key(&self, scope: &str, id: &SessionId) -> SessionKey {
+        SessionKey(self.key("session", &digest(&[scope, id.as_str()])))
     }
 }
 
-fn log(turn: &Turn) -> Op {
-    Op::Push { item: encode(turn), keep: KEPT_TURNS, life: IDLE_LIFE }
+fn log(turn: &Turn, life: Duration) -> Op {
+    Op::Push { item: encode(turn), keep: KEPT_TURNS, life }
 }
 
 fn recent_turns(count: u64, begun: &[Bytes], ended: &[Bytes]) -> Vec<Turn> {

@@ -50,6 +50,7 @@ mod results;
 mod retries;
 mod routing;
 mod sdks;
+mod session_state;
 mod sessions;
 mod settings;
 mod signing;

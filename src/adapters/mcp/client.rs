@@ -21,7 +21,10 @@ use crate::{
         json,
         jsonrpc::{self, METHOD_NOT_FOUND},
     },
-    protocol::{Capability, excerpt, headers},
+    protocol::{
+        Capability, excerpt,
+        headers::{self, ForSidecar},
+    },
     transport::{AgentClient, Body, SendError, offload},
 };
 
@@ -53,13 +56,13 @@ pub enum Failure {
     Malformed(String),
 }
 
-/// The tool's result. `fields` are the call's headers, so that the server sees who is calling.
+/// The tool's result, and what its answer told the sidecar. `fields` are the call's headers, so that the server sees who is calling.
 pub async fn call_tool(
     agent: &AgentClient,
     tool: &Capability,
     arguments: Bytes,
     mut fields: HeaderMap,
-) -> Result<Box<RawValue>, Failure> {
+) -> Result<(Box<RawValue>, Option<ForSidecar>), Failure> {
     headers::remove_where(&mut fields, |name| {
         ["mcp-", "content-", "accept", "expect"].iter().any(|own| name.as_str().starts_with(own))
     });
@@ -75,9 +78,9 @@ pub async fn call_tool(
     let (request, mirrors) = offload(arguments.len(), move || write(arguments)).await;
     mirrors.iter().for_each(|(name, text)| client.set(name, text));
     let result = client.exchange(request).await;
-    let status = client.last_status;
+    let (status, meant) = (client.last_status, client.last_for_sidecar.take());
     client.close().await;
-    result.map_err(|failure| match status.is_client_error() {
+    result.map(|result| (result, meant)).map_err(|failure| match status.is_client_error() {
         true => Failure::Declined(status, failure.to_string()),
         false => failure,
     })
@@ -114,6 +117,7 @@ pub struct Client {
     last_id: u64,
     /// Of the answer to the last request, once that has come.
     last_status: StatusCode,
+    last_for_sidecar: Option<ForSidecar>,
 }
 
 impl Client {
@@ -126,6 +130,7 @@ impl Client {
             is_stateless: true,
             last_id: 0,
             last_status: StatusCode::OK,
+            last_for_sidecar: None,
         };
         client.set("content-type", "application/json");
         client.set("accept", "application/json, text/event-stream");
@@ -202,6 +207,7 @@ impl Client {
         self.last_status = StatusCode::OK;
         let response = self.send(Method::POST, request).await?;
         self.last_status = response.status();
+        self.last_for_sidecar = ForSidecar::of(response.headers());
         if let Some(id) = response.headers().get(SESSION_HEADER) {
             self.fields.entry(SESSION_HEADER).or_insert(id.clone());
         }

@@ -150,8 +150,11 @@ impl Adapter for Mcp {
             let arguments = body.bytes(usize::MAX).await.map_err(SendError::NotSent)?;
             let arguments = if arguments.is_empty() { Bytes::from("{}") } else { arguments };
             match client::call_tool(agent, tool, arguments, head.headers).await {
-                Ok(result) => {
+                Ok((result, meant)) => {
                     let mut response = Response::new(json::into_bytes(result).into());
+                    if let Some(meant) = meant {
+                        response.extensions_mut().insert(meant);
+                    }
                     let kind = HeaderValue::from_static("application/json");
                     response.headers_mut().insert(header::CONTENT_TYPE, kind);
                     Ok(response)

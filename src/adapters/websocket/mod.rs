@@ -52,7 +52,7 @@ impl Adapter for WebSocket {
         let frames = std::mem::replace(request.body_mut(), Body::empty());
         Box::pin(async move {
             let mut response = agent.send(request).await?;
-            headers::clean_answer(response.headers_mut());
+            headers::clean_answer(&mut response);
             if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                 let mut tunnel = Tunnel::default();
                 *response.body_mut() = tunnel.body();

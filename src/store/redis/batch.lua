@@ -103,6 +103,7 @@ for i, key in ipairs(KEYS) do
   elseif verb == 'differs' then holds = call('GET', key) ~= b
   elseif verb == 'fewer' then holds = call('ZCARD', key) < tonumber(b)
   elseif verb == 'atleast' then holds = (tonumber(call('GET', key)) or 0) >= tonumber(b)
+  elseif verb == 'atmost' then holds = (tonumber(call('GET', key)) or 0) <= tonumber(b)
   elseif verb == 'within' then holds = is_within(key, b, c, d, e)
   elseif verb == 'keep' then keep(key, a, b, c, d, e, f)
   elseif verb == 'tally' then add_to(key, a, b, c, d)

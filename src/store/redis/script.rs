@@ -49,6 +49,7 @@ pub fn command(batch: &Batch, load: bool, in_cluster: bool) -> Cmd {
                     command.arg((5, "within", skip, now_ms(), most, headroom, unless))
                 }
                 Test::AtLeast(count) => command.arg((2, "atleast", skip, count)),
+                Test::AtMost(count) => command.arg((2, "atmost", skip, count)),
             },
             Op::Get => command.arg((0, "get")),
             Op::Set { value, life, .. } => command.arg((2, "set", ms(life), &value[..])),
