@@ -1,9 +1,11 @@
 //! Where the sidecar's certificate and signing keys come from.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+
+use crate::protocol::AgentName;
 
 /// Where the signing key is read from, unless another place is named.
 pub const DEFAULT_KEY_ENV: &str = "AGENT_REACH_KEY";
@@ -47,5 +49,17 @@ pub struct SigningSettings {
     /// The variable that holds the keys, one a line. Default: `AGENT_REACH_KEY`.
     pub key_env: Option<String>,
     /// A file of keys, one a line, reloaded when it changes.
+    pub key_file: Option<PathBuf>,
+    /// Peers, as `<namespace>/<id>`, with which other keys are used in both directions.
+    pub pairs: BTreeMap<AgentName, PairKeys>,
+}
+
+/// Give one of the two.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct PairKeys {
+    /// The variable that holds the pair's keys, one a line.
+    pub key_env: Option<String>,
+    /// A file of them, reloaded when it changes.
     pub key_file: Option<PathBuf>,
 }

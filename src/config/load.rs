@@ -110,10 +110,8 @@ fn open(file: Option<&Path>) -> anyhow::Result<(Document, &Path)> {
 /// Resolves paths, applies the variables, and reports the files and variables that are missing.
 fn gather(document: &mut Document, folder: &Path, variables: &Variables) {
     let schema = schema_of::<Settings>();
-    let is_text = |(path, shape)| matches!(shape, Shape::Text).then_some(path);
-    let texts: Vec<Vec<String>> = leaves(&schema).into_iter().filter_map(is_text).collect();
     coerce(document, &schema);
-    for path in texts.iter().filter(|path| names_a_file(path)) {
+    for path in texts(&schema, &document.tree).iter().filter(|path| names_a_file(path)) {
         if let Some(Value::String(file)) = document.get_mut(path)
             && !file.is_empty()
         {
@@ -121,12 +119,31 @@ fn gather(document: &mut Document, folder: &Path, variables: &Variables) {
         }
     }
     variables::apply(document, &schema, variables);
-    for path in &texts {
+    for path in &texts(&schema, &document.tree) {
         let Some(Value::String(text)) = document.get_mut(path) else { continue };
         if let Some(fault) = missing_source(path, text, variables) {
             document.error(path, fault);
         }
     }
+}
+
+/// The paths of the settings that are text, those in the sections of a mapping included.
+fn texts(schema: &Value, tree: &Value) -> Vec<Vec<String>> {
+    let mut found = Vec::new();
+    for (path, shape) in leaves(schema) {
+        match shape {
+            Shape::Text => found.push(path),
+            Shape::Map(each) => {
+                let entries = path.iter().fold(tree, |tree, key| &tree[key]).as_object();
+                for (key, entry) in entries.into_iter().flatten() {
+                    let within = |rest| [path.clone(), vec![key.clone()], rest].concat();
+                    found.extend(texts(each, entry).into_iter().map(within));
+                }
+            }
+            _ => {}
+        }
+    }
+    found
 }
 
 fn checked(mut document: Document) -> anyhow::Result<Settings> {

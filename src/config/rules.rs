@@ -259,6 +259,13 @@ fn check_together(settings: &Settings, document: &mut Document) {
         refuse("agent.port", agent.port == Some(address.port()), &remedy);
     }
 
+    for (peer, keys) in &signing.pairs {
+        if keys.key_env.is_some() == keys.key_file.is_some() {
+            let remedy = "give exactly one of key_env and key_file";
+            document.error(&["signing", "pairs", peer.as_str()], remedy);
+        }
+    }
+
     if registry.lease_ttl < SAFE_LEASE {
         let message = "is below 15s, so a short etcd outage can unregister this instance: raise it";
         document.warn(&["registry", "lease_ttl"], message);

@@ -15,7 +15,7 @@ use tokio::{net::TcpStream, time::timeout};
 use super::{Finding, PATIENCE, finding::some_of};
 use crate::{
     config::Settings,
-    identity::Identity,
+    identity::{Identity, pair_fingerprint},
     protocol::{AgentName, signature::MAX_SKEW},
     registry::Record,
     transport::link::Link,
@@ -63,7 +63,7 @@ pub async fn compare(
         Visit { record, met, ahead }
     };
     let visits = join_all(sample(settings, records).into_iter().map(visit)).await;
-    [keys(&identity.keys().ids(), &others), links(settings, &visits), clock(&visits)]
+    [keys(settings, identity, &others), links(settings, &visits), clock(&visits)]
 }
 
 fn is_own(settings: &Settings, record: &Record) -> bool {
@@ -90,12 +90,16 @@ fn sample<'r>(settings: &Settings, records: &'r [Record]) -> Vec<&'r Record> {
 }
 
 /// Two sidecars agree if each holds the key that the other signs with.
-fn keys(ours: &[String], others: &[&Record]) -> Finding {
+fn keys(settings: &Settings, identity: &Identity, others: &[&Record]) -> Finding {
+    let for_us = settings.agent.name().map(|own| pair_fingerprint(&own)).unwrap_or_default();
     let known = others.iter().filter_map(|record| {
-        Some((record, record.fingerprints.get("signing_keys")?.split(',').collect::<Vec<_>>()))
+        let peer = AgentName::new(&record.namespace, &record.agent_id).ok()?;
+        let theirs =
+            record.fingerprints.get(&for_us).or(record.fingerprints.get("signing_keys"))?;
+        Some((record, identity.keys_for(&peer).ids(), theirs.split(',').collect::<Vec<_>>()))
     });
     let (mut compared, mut faults) = (0, Vec::new());
-    for (record, theirs) in known {
+    for (record, ours, theirs) in known {
         compared += 1;
         if !theirs.contains(&ours[0].as_str()) {
             faults.push(format!("{} lacks our signing key {}", label(record), ours[0]));
@@ -104,10 +108,12 @@ fn keys(ours: &[String], others: &[&Record]) -> Finding {
         }
     }
     if !faults.is_empty() {
-        let remedy = "give every sidecar the same keys in signing.key_file or signing.key_env; to \
+        let remedy = "give every sidecar the same keys in signing.key_file or signing.key_env, and \
+                      both agents of a pair the same in signing.pairs; to \
                       change a key, add it everywhere before it moves to the first line";
         return Finding::fail("keys", some_of(&faults), remedy);
     }
+    let ours = identity.keys().ids();
     match compared {
         0 => Finding::skip("keys", format!("no peer is registered; we sign with {}", ours[0])),
         _ => Finding::ok("keys", format!("we sign with {}; peers that agree: {compared}", ours[0])),

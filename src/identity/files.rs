@@ -41,7 +41,7 @@ pub fn start(
 pub fn signing_keys(settings: &SigningSettings) -> anyhow::Result<Keys> {
     let variable = match (&settings.key_file, &settings.key_env) {
         (Some(_), Some(_)) => bail!("signing.key_env and signing.key_file are both set: keep one"),
-        (Some(path), None) => return key_file(path),
+        (Some(path), None) => return key_file("signing.key_file", path),
         (None, variable) => variable.as_deref().unwrap_or(config::DEFAULT_KEY_ENV),
     };
     let ring = env::var(variable).ok().as_deref().and_then(KeyRing::parse).with_context(|| {
@@ -53,14 +53,14 @@ pub fn signing_keys(settings: &SigningSettings) -> anyhow::Result<Keys> {
 pub fn follow_keys(identity: &Arc<Identity>, path: &Path) -> anyhow::Result<()> {
     let file = path.to_owned();
     follow(identity, "signing keys", &[path.to_owned()], move |identity| {
-        key_file(&file).map(|keys| identity.set_keys(keys))
+        key_file("signing.key_file", &file).map(|keys| identity.set_keys(keys))
     })
 }
 
-fn key_file(path: &Path) -> anyhow::Result<Keys> {
-    let ring = KeyRing::parse(&config::read_text(path).context("signing.key_file")?);
+pub fn key_file(setting: &str, path: &Path) -> anyhow::Result<Keys> {
+    let ring = KeyRing::parse(&config::read_text(path).context(setting.to_owned())?);
     let ring = ring.with_context(|| {
-        format!("signing.key_file {} holds no key: write one key a line", path.display())
+        format!("{setting} {} holds no key: write one key a line", path.display())
     })?;
     Ok(Keys { ring, created: fs::metadata(path).and_then(|file| file.modified()).ok() })
 }
@@ -108,23 +108,23 @@ impl Files {
 }
 
 /// Runs `reload` whenever `paths` change, for as long as the identity lives.
-fn follow(
+pub fn follow(
     identity: &Arc<Identity>,
-    part: &'static str,
+    part: &str,
     paths: &[PathBuf],
     reload: impl Fn(&Identity) -> anyhow::Result<()> + Send + 'static,
 ) -> anyhow::Result<()> {
     let changed = Arc::new(Notify::new());
     let wake = changed.clone();
     let watch = config::watch(paths, move || wake.notify_one())?;
-    let identity = Arc::downgrade(identity);
+    let (identity, part) = (Arc::downgrade(identity), part.to_owned());
     tokio::spawn(async move {
         let _watch = watch;
         // The first round covers a change between the first reading and the start of the watch.
         while let Some(identity) = identity.upgrade() {
             let outcome = reload(&identity);
             let wait = outcome.as_ref().err().map_or(Duration::MAX, retry_after);
-            identity.report(part, outcome);
+            identity.report(&part, outcome);
             drop(identity);
             let _ = tokio::time::timeout(wait, changed.notified()).await;
         }

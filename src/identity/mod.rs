@@ -8,6 +8,7 @@ mod files;
 pub mod grant;
 mod issued;
 mod logins;
+mod pairs;
 mod signed;
 mod start;
 #[cfg(test)]
@@ -18,7 +19,7 @@ use std::{
     collections::BTreeMap,
     io,
     ops::Deref,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, SystemTime},
 };
 
@@ -27,6 +28,7 @@ use arc_swap::ArcSwap;
 pub use authority::Authority;
 pub use chain::{Peer, Roots};
 pub use logins::Logins;
+pub use pairs::pair_fingerprint;
 use parking_lot::Mutex;
 use rcgen::KeyPair;
 use tls::Credentials;
@@ -44,11 +46,13 @@ const IN_MEMORY_LIFETIME: Duration = Duration::from_secs(5 * 365 * 24 * 3600);
 pub struct Identity {
     credentials: ArcSwap<Credentials>,
     keys: ArcSwap<KeyRing>,
+    /// Set at start, if there are any.
+    pairs: OnceLock<pairs::Pairs>,
     key_created: Mutex<Option<SystemTime>>,
     signers: signed::Signers,
     changed: watch::Sender<()>,
     /// Why the newest version of each part is not in use.
-    problems: Mutex<BTreeMap<&'static str, String>>,
+    problems: Mutex<BTreeMap<String, String>>,
     etcd: Option<watch::Receiver<EtcdLogin>>,
     redis: Option<RedisLogin>,
 }
@@ -75,6 +79,7 @@ impl Identity {
         Ok(Arc::new(Self::new(credentials, keys)))
     }
 
+    /// The mesh's. See [`Self::keys_for`].
     pub fn keys(&self) -> impl Deref<Target = Arc<KeyRing>> + use<> {
         self.keys.load()
     }
@@ -132,6 +137,7 @@ impl Identity {
         let mut all =
             grant::fingerprints(&credentials.roots, &credentials.own.issuer, &self.keys());
         all.insert("certificate".to_owned(), credentials.own.fingerprint());
+        all.extend(self.pair_fingerprints());
         all
     }
 
@@ -154,6 +160,7 @@ impl Identity {
         Self {
             credentials: ArcSwap::from_pointee(credentials),
             keys: ArcSwap::from_pointee(keys.ring),
+            pairs: OnceLock::new(),
             key_created: Mutex::new(keys.created),
             signers: signed::Signers::default(),
             changed: watch::Sender::new(()),
@@ -191,14 +198,14 @@ impl Identity {
     }
 
     /// Records how the last try to refresh `part` went, and logs each new reason once.
-    fn report(&self, part: &'static str, outcome: anyhow::Result<()>) {
+    fn report(&self, part: &str, outcome: anyhow::Result<()>) {
         let mut problems = self.problems.lock();
         let Err(error) = outcome else {
             problems.remove(part);
             return;
         };
         let problem = format!("{error:#}");
-        if problems.insert(part, problem.clone()).as_ref() != Some(&problem) {
+        if problems.insert(part.to_owned(), problem.clone()).as_ref() != Some(&problem) {
             tracing::warn!(part, error = problem, "cannot refresh: the last good version stays");
         }
     }

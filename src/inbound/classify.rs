@@ -65,8 +65,10 @@ impl Inbound {
     pub(super) fn sign_again(&self, call: &mut InboundCall) {
         let signed =
             Signed { method: &call.method, target: call.target.as_str(), headers: &call.headers };
-        let signature =
-            self.identity.keys().sign(signed, protocol::unix_seconds(SystemTime::now()));
+        let signature = self
+            .identity
+            .keys_for(&call.caller)
+            .sign(signed, protocol::unix_seconds(SystemTime::now()));
         call.headers.insert(headers::SIGNATURE, signature);
     }
 }

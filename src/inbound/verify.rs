@@ -39,7 +39,7 @@ impl Inbound {
         headers::keep_canonical(&mut fields)?;
         let target = head.uri.into_parts().path_and_query.unwrap_or(PathAndQuery::from_static("/"));
         let signed = Signed { method: &head.method, target: target.as_str(), headers: &fields };
-        self.identity.keys().verify(signed, protocol::unix_seconds(SystemTime::now()))?;
+        self.identity.verify(&caller, signed, protocol::unix_seconds(SystemTime::now()))?;
         names(&fields, &headers::FROM, &caller, "the certificate is that of")?;
         names(&fields, &headers::TO, &self.name, "this agent is")?;
 

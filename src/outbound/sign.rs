@@ -90,8 +90,10 @@ impl Outbound {
         fields.insert(headers::CONTEXT_ID, call.context.header.clone());
         fields.insert(headers::MESSAGE_ID, call.message.header());
         let signed = Signed { method: &method, target: target.as_str(), headers: &fields };
-        let signature =
-            self.identity.keys().sign(signed, protocol::unix_seconds(SystemTime::now()));
+        let signature = self
+            .identity
+            .keys_for(&call.to.agent)
+            .sign(signed, protocol::unix_seconds(SystemTime::now()));
         fields.insert(headers::SIGNATURE, signature);
 
         let mut request = Request::new(body);

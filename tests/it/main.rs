@@ -38,6 +38,7 @@ mod monitoring;
 mod observing;
 mod openapi;
 mod package;
+mod pair_keys;
 mod payments;
 mod policy;
 mod proxying;

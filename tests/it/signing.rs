@@ -177,10 +177,14 @@ async fn a_call_that_fails_any_check_never_reaches_the_agent() {
         }
 
         assert_eq!(agent.count(), sent);
-        let forged =
-            sound().signed().to(&worker, &caller).header("x-agent-reach-from", "demo/admin");
+        let forged = sound()
+            .with("session-state", "forged")
+            .signed()
+            .to(&worker, &caller)
+            .header("x-agent-reach-from", "demo/admin");
         assert_eq!(forged.answer().await.ok().text(), "hello");
         assert_eq!(agent.last_call().header("x-agent-reach-from"), None);
+        assert_eq!(agent.last_call().header("agent-reach-session-state"), None);
     }
     assert!(!worker.process.logs().contains(SIGNING_KEY));
 }
