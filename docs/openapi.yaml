@@ -250,6 +250,27 @@ paths:
         4XX: {$ref: "#/components/responses/Refused"}
         5XX: {$ref: "#/components/responses/Refused"}
 
+  /v1/contexts/{id}/stop:
+    post:
+      operationId: stopContext
+      summary: Stop a context that this caller began, across the mesh, for an hour.
+      parameters:
+        - {name: id, in: path, required: true, schema: {type: string, format: uuid}}
+      responses:
+        "202":
+          description: The stop is on its way to every sidecar. It holds only for calls whose context this caller began.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [context_id, initiator, until]
+                properties:
+                  context_id: {type: string, format: uuid}
+                  initiator: {type: string, description: This agent or gateway.}
+                  until: {type: string, format: date-time}
+        4XX: {$ref: "#/components/responses/Refused"}
+        "503": {$ref: "#/components/responses/Refused"}
+
   /v1/doctor:
     get:
       operationId: examine
@@ -386,7 +407,7 @@ components:
         code:
           type: string
           enum: [bad_request, message_expired, idempotency_key_required, signature_invalid, token_invalid,
-            forbidden, delegation_invalid, parent_cancelled, chain_limit, agent_not_found,
+            forbidden, delegation_invalid, parent_cancelled, context_stopped, chain_limit, agent_not_found,
             capability_not_found, not_found, intent_not_supported, already_executed, outcome_unknown,
             message_id_reused, plan_required, context_locked, ambiguous_capability, too_large,
             schema_violation, rate_limited, agent_failed, unavailable, overloaded,

@@ -1,5 +1,5 @@
 //! Whatever a delegation token says, each hop's signature would cover all that is read up to it.
-//! A lineage, a handle and baggage read the same when they are written again.
+//! A lineage, an initiator, a handle and baggage read the same when they are written again.
 
 #![no_main]
 
@@ -8,6 +8,7 @@ use agent_reach_fuzz::protocol::{
     delegation::{Delegation, MOST_HOPS, Token},
     handle::Handle,
     lineage::Lineage,
+    stop::Initiator,
 };
 use http::{HeaderMap, HeaderValue};
 
@@ -42,6 +43,9 @@ libfuzzer_sys::fuzz_target!(|text: &[u8]| {
     check_token(text);
     if let Some(handle) = Handle::parse(text) {
         assert!(Handle::parse(handle.header().as_bytes()) == Some(handle));
+    }
+    if let Ok(initiator) = String::from_utf8_lossy(text).parse::<Initiator>() {
+        assert_eq!(initiator.to_string().parse(), Ok(initiator));
     }
     let Ok(header) = HeaderValue::from_bytes(text) else { return };
     if let Ok(lineage) = Lineage::read(&header) {

@@ -105,6 +105,7 @@ mod tests {
     use crate::protocol::{
         Code, ContextId, TraceId, Traceparent,
         lineage::{Lineage, Position},
+        stop::Initiator,
     };
 
     fn call(context: ContextId, lineage: Option<Lineage>) -> Call {
@@ -112,6 +113,7 @@ mod tests {
         Call {
             position: Position::read("n/a".parse().unwrap(), header.as_ref()).unwrap(),
             context,
+            initiator: Initiator::new("n/a".parse().unwrap(), None),
             trace: Traceparent::new(TraceId([1; 16]), false),
             deadline: Instant::now(),
             is_keyed: false,

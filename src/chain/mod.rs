@@ -4,25 +4,29 @@
 mod delegations;
 mod delivery;
 mod limits;
+mod stops;
 mod table;
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc, time::SystemTime};
 
 pub use delegations::{Delegations, Held};
 pub use delivery::Delivery;
+use futures_util::{Stream, StreamExt};
 use limits::Limits;
+use stops::Stops;
 use table::Table;
 pub use table::{Call, Parent};
 
 use crate::{
     config::ChainSettings,
     identity::Identity,
-    protocol::{AgentName, Problem, handle::Handle},
+    protocol::{AgentName, Problem, handle::Handle, stop::Stop},
 };
 
 pub struct Chains {
     pub open: Arc<Table>,
     pub limits: Limits,
+    pub stops: Stops,
     pub delegations: Delegations,
 }
 
@@ -35,6 +39,7 @@ impl Chains {
         Ok(Arc::new(Self {
             open: Arc::new(Table::new(settings.cancel_with_parent)),
             limits: Limits::new(name.clone(), settings),
+            stops: Stops::default(),
             delegations: Delegations::new(name.clone(), settings, identity)?,
         }))
     }
@@ -45,6 +50,22 @@ impl Chains {
             self.delegations.keep(held);
         }
         Delivery::begin(&self.open, call)
+    }
+
+    /// Applies each stop as it comes. A delivery asks `stops` after it has entered the table, so
+    /// none slips between the two steps here.
+    pub async fn obey(self: Arc<Self>, stops: impl Stream<Item = Stop>) {
+        let mut stops = pin!(stops);
+        while let Some(stop) = stops.next().await {
+            if !self.stops.add(&stop, SystemTime::now()) {
+                continue;
+            }
+            let applies = |call: &Call| stop.by.as_ref().is_none_or(|by| *by == call.initiator);
+            let calls = self.open.cancel(stop.context, &stop.refusal(), applies);
+            if calls > 0 {
+                tracing::info!(context = %stop.context, calls, "cancelled the calls of a stopped context");
+            }
+        }
     }
 
     /// The call that `handle` names. A delegation that is over is an error, since a call that went

@@ -17,10 +17,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::delegations::Held;
 use crate::protocol::{
-    ContextId, Problem, TraceId, Traceparent,
+    AgentName, ContextId, Problem, TraceId, Traceparent,
     handle::Handle,
     lineage::{CallId, Lineage, Position},
     stateful,
+    stop::Initiator,
 };
 
 /// This many calls end before an entry is reused, so a call that is made just after its parent's
@@ -33,6 +34,9 @@ const CANCELLED: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 /// For this long, a call with only the trace or context of a cancelled one is taken for its child.
 const CANCELLED_FOR: Duration = Duration::from_secs(60);
 
+/// For how many contexts the initiator is remembered, since an agent may answer first and call later.
+const CONTEXTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
 /// A call that could be the child of more than this many is cancelled with none.
 const MOST_PARENTS: usize = 64;
 
@@ -40,6 +44,7 @@ const MOST_PARENTS: usize = 64;
 pub struct Call {
     pub position: Position,
     pub context: ContextId,
+    pub initiator: Initiator,
     pub trace: Traceparent,
     pub deadline: Instant,
     pub is_keyed: bool,
@@ -52,6 +57,8 @@ pub struct Parent {
     /// The child's.
     pub lineage: Lineage,
     pub context: ContextId,
+    /// Of its context, if its entry is still there.
+    pub initiator: Option<Initiator>,
     pub trace: Traceparent,
     /// Whether the child has its handle. Only then are the next two set.
     is_named: bool,
@@ -75,6 +82,8 @@ struct State {
     by_trace: Index,
     /// Calls that were cancelled, under each of their ids.
     cancelled: LruCache<u128, (Parent, Instant)>,
+    /// The first that was seen of each recent context.
+    initiators: LruCache<u128, Initiator>,
 }
 
 struct Entry {
@@ -93,8 +102,9 @@ struct Index(BTreeSet<(u128, u16, u32)>);
 impl Table {
     pub(super) fn new(cancels_children: bool) -> Self {
         let (entries, free, by_context, by_trace) = Default::default();
-        let cancelled = LruCache::sparse(CANCELLED);
-        let state = Mutex::new(State { entries, free, by_context, by_trace, cancelled });
+        let (cancelled, initiators) = (LruCache::sparse(CANCELLED), LruCache::sparse(CONTEXTS));
+        let state =
+            Mutex::new(State { entries, free, by_context, by_trace, cancelled, initiators });
         Self { cancels_children, state }
     }
 
@@ -124,10 +134,27 @@ impl Table {
         Some(parent)
     }
 
+    /// Who began `context`, if this sidecar has lately seen it.
+    pub fn initiator(&self, context: ContextId) -> Option<Initiator> {
+        self.state.lock().initiator(context_key(context))
+    }
+
+    /// The same for a call that `me` makes, which begins a context that has not been seen.
+    pub fn initiator_or(&self, context: ContextId, me: &AgentName) -> Initiator {
+        let (mut state, context) = (self.state.lock(), context_key(context));
+        state.initiator(context).unwrap_or_else(|| {
+            state.initiators.get_or_insert(context, || Initiator::new(me.clone(), None)).clone()
+        })
+    }
+
     /// Ends the open calls of `context` that have no key, where `may` allows it. Those that have
     /// not been answered get `why`. Gives their number.
-    #[cfg_attr(not(test), allow(dead_code))]
-    pub fn cancel(&self, context: ContextId, why: &Problem, may: impl Fn(&Call) -> bool) -> usize {
+    pub(super) fn cancel(
+        &self,
+        context: ContextId,
+        why: &Problem,
+        may: impl Fn(&Call) -> bool,
+    ) -> usize {
         let State { entries, by_context, .. } = &mut *self.state.lock();
         let stop = |(_, index): &(u16, u32)| {
             let entry = &mut entries[*index as usize];
@@ -163,9 +190,10 @@ impl Table {
     pub(super) fn open(&self, call: Call) -> u32 {
         let (context, trace) = (context_key(call.context), trace_key(call.trace.trace));
         let depth = call.position.depth();
+        let state = &mut *self.state.lock();
+        state.initiators.get_or_insert(context, || call.initiator.clone());
         let entry =
             Entry { call, owes_headers: true, stopped: None, waker: None, cancellation: None };
-        let state = &mut *self.state.lock();
         let index = match (state.free.len() > LINGERING).then(|| state.free.pop_front()).flatten() {
             Some(index) => {
                 state.entries[index as usize] = entry;
@@ -222,6 +250,15 @@ impl Table {
     }
 }
 
+impl State {
+    fn initiator(&mut self, context: u128) -> Option<Initiator> {
+        self.initiators.get(&context).cloned().or_else(|| {
+            let (_, index) = self.by_context.of(context).next()?;
+            Some(self.entries[index as usize].call.initiator.clone())
+        })
+    }
+}
+
 impl Parent {
     /// The context that a request continues, unless it names its own.
     pub fn context_in(extensions: &Extensions) -> Option<ContextId> {
@@ -257,21 +294,32 @@ impl Parent {
     }
 
     fn new(lineage: Lineage, context: ContextId, trace: Traceparent) -> Self {
-        let (deadline, delegation, cancellations) = Default::default();
-        Self { lineage, context, trace, is_named: false, deadline, delegation, cancellations }
+        let (initiator, deadline, delegation, cancellations) = Default::default();
+        Self {
+            lineage,
+            context,
+            initiator,
+            trace,
+            is_named: false,
+            deadline,
+            delegation,
+            cancellations,
+        }
     }
 
     /// A call of which only the handle is left.
     fn forgotten(handle: &Handle) -> Self {
         let (depth, id) = (handle.depth.saturating_add(1), handle.call);
-        let lineage = Lineage { depth, chain: id, parent: id, began_by: None, callers: Vec::new() };
+        let lineage = Lineage { depth, chain: id, parent: id, callers: Vec::new() };
         Self { is_named: true, ..Self::new(lineage, handle.context, handle.trace) }
     }
 }
 
 impl Entry {
     fn parent(&self) -> Parent {
-        Parent::new(self.call.position.child(), self.call.context, self.call.trace)
+        let Call { position, context, initiator, trace, .. } = &self.call;
+        let parent = Parent::new(position.child(), *context, *trace);
+        Parent { initiator: Some(initiator.clone()), ..parent }
     }
 
     fn cancellation(&mut self) -> CancellationToken {

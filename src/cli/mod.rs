@@ -22,6 +22,7 @@ mod output;
 mod replay;
 mod rotate;
 mod sidecar;
+mod stop;
 
 use std::{process::ExitCode, sync::LazyLock};
 
@@ -56,6 +57,8 @@ enum Command {
     Agents(agents::Args),
     /// List, settle or cancel the keyed calls whose outcome is not known.
     Calls(calls::Args),
+    /// Stop a runaway: end the calls of one context, across the mesh.
+    Stop(stop::Args),
     /// Show every turn of a session, with its timing.
     Replay(replay::Args),
     /// Check a sidecar and all that it depends on, and give the remedy for each fault.
@@ -100,6 +103,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Discover(args) => discover::run(args),
         Command::Agents(args) => agents::run(args),
         Command::Calls(args) => calls::run(args),
+        Command::Stop(args) => stop::run(args),
         Command::Replay(args) => replay::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::DebugSign(args) => debug_sign::run(*args),

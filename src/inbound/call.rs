@@ -12,7 +12,7 @@ use crate::{
     policy::{Attempt, Caller, Contract},
     protocol::{
         AgentName, Capability, ContextId, Idempotency, Intent, MessageId, RoutePath,
-        delegation::Delegation, lineage::Position, vouched,
+        delegation::Delegation, lineage::Position, stop::Initiator, vouched,
     },
     transport::{OpenCall, Payload},
 };
@@ -23,6 +23,7 @@ pub struct InboundCall {
     /// The claims of a token, if the caller is a configured gateway that vouches for them.
     pub claims: Option<serde_json::Map<String, serde_json::Value>>,
     pub position: Position,
+    pub initiator: Initiator,
     /// The caller's delegation token, until it has been verified.
     pub token: Option<HeaderValue>,
     /// The same afterwards, until the agent is given its handle.

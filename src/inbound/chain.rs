@@ -12,14 +12,16 @@ use crate::{
         Problem, Traceparent, baggage,
         delegation::{Delegation, invalid},
         headers,
+        stop::Initiator,
         vouched::{Vouched, subject},
     },
 };
 
-/// Takes out a peer's lineage and delegation token, and drops what only this sidecar may say.
-pub fn take_headers(fields: &mut HeaderMap) -> [Option<HeaderValue>; 2] {
-    static NAMES: [HeaderName; 7] = [
+/// Takes out a peer's lineage, initiator and delegation token, and drops what only this sidecar may say.
+pub fn take_headers(fields: &mut HeaderMap) -> [Option<HeaderValue>; 3] {
+    static NAMES: [HeaderName; 8] = [
         headers::LINEAGE,
+        headers::INITIATOR,
         headers::DELEGATION_TOKEN,
         headers::DELEGATION,
         headers::DEPTH,
@@ -32,8 +34,8 @@ pub fn take_headers(fields: &mut HeaderMap) -> [Option<HeaderValue>; 2] {
         baggage::take_handles(fields);
     }
     let mut take = |index: usize| ours[index].then(|| fields.remove(&NAMES[index])).flatten();
-    let [lineage, token, _, _, _, _] = std::array::from_fn(&mut take);
-    [lineage, token]
+    let [lineage, initiator, token, _, _, _, _] = std::array::from_fn(&mut take);
+    [lineage, initiator, token]
 }
 
 impl Inbound {
@@ -43,6 +45,9 @@ impl Inbound {
         call: &mut InboundCall,
         access: &Access,
     ) -> Result<(), Problem> {
+        if let Some(claims) = &call.claims {
+            call.initiator = Initiator::new(call.caller.clone(), subject(claims));
+        }
         let (claims, chain) = match call.token.take() {
             Some(token) => {
                 let verified = self.chains.delegations.verify(&token, &call.caller).await;
@@ -74,7 +79,7 @@ impl Inbound {
     }
 
     /// Enters the call in the table of those being served, and gives it its trace and its handle.
-    pub(super) fn begin_delivery(&self, call: &mut InboundCall) -> Delivery {
+    pub(super) fn begin_delivery(&self, call: &mut InboundCall) -> Result<Delivery, Problem> {
         let fields = &mut call.headers;
         let given = fields.remove(headers::TRACE_ID);
         let trace = Traceparent::join(fields, given.as_ref());
@@ -82,18 +87,21 @@ impl Inbound {
         let (delivery, handle) = self.chains.deliver(Call {
             position: call.position.clone(),
             context: call.context,
+            initiator: call.initiator.clone(),
             trace,
             deadline: call.deadline,
             is_keyed: call.operation.key.is_some(),
             delegation: call.held.take(),
         });
+        // Again, since it may have waited for a slot or for the store.
+        self.chains.stops.admit(call.context, &call.initiator)?;
         let header = handle.header();
         if handle.secret.is_some() {
             baggage::put_handle(fields, &header);
         }
         fields.insert(headers::DELEGATION, header);
         fields.insert(headers::DEPTH, depth_header(handle.depth));
-        delivery
+        Ok(delivery)
     }
 }
 

@@ -13,6 +13,7 @@ use crate::{
         headers,
         lineage::Position,
         signature::{self, Signed, refusal},
+        stop::Initiator,
         timeout,
     },
     transport::{Body, OpenCall, Payload},
@@ -32,7 +33,7 @@ impl Inbound {
     ) -> Result<InboundCall, Problem> {
         let mut fields = head.headers;
         // These have limits of their own.
-        let [lineage, token] = chain::take_headers(&mut fields);
+        let [lineage, initiator, token] = chain::take_headers(&mut fields);
         headers::check_size(&fields, self.settings.limits.headers.as_u64() + OUR_HEADERS)?;
         // First, so that `Connection` cannot take away a header that has been verified.
         headers::strip_hop_by_hop(&mut fields);
@@ -58,6 +59,10 @@ impl Inbound {
         let may_be_locked = active.profile.locks_contexts() && !is_new(context, &mut fields);
         Ok(InboundCall {
             position: Position::read(caller.clone(), lineage.as_ref())?,
+            initiator: match initiator {
+                Some(named) => named.to_str().unwrap_or_default().parse()?,
+                None => Initiator::new(caller.clone(), None),
+            },
             caller,
             claims: None,
             token,

@@ -13,7 +13,7 @@ use crate::{
     chain::Parent,
     protocol::{
         Code, Delivered, Intent, KeySource, Problem, TraceId, Traceparent, baggage, handle::Handle,
-        headers, stateful, vouched::Vouched,
+        headers, stateful, stop::Initiator, vouched::Vouched,
     },
     registry::Members,
     transport::{Body, BoxError},
@@ -72,7 +72,7 @@ impl Outbound {
         }
     }
 
-    /// Tells the called sidecar of the call's lineage and delegation. The profile that is in
+    /// Tells the called sidecar of the call's lineage, initiator and delegation. The profile that is in
     /// `options` may have supplied the intent, and had the context read from the body.
     pub(super) fn continue_chain(
         &self,
@@ -86,9 +86,10 @@ impl Outbound {
         let (delegations, to) = (&self.chains.delegations, &call.to.agent);
         let parent = call.extensions.get::<Parent>();
         if let Some(parent) = parent {
-            let mut lineage = parent.lineage.clone();
-            lineage.began_by.take_if(|_| parent.context != call.context.id);
-            call.headers.insert(headers::LINEAGE, lineage.header());
+            call.headers.insert(headers::LINEAGE, parent.lineage.header());
+        }
+        if let Some(initiator) = self.initiator(call, parent).filter(|it| !it.is(&self.name)) {
+            call.headers.insert(headers::INITIATOR, initiator.header());
         }
         let token = match (parent.and_then(|it| it.delegation.as_ref()), call.extensions.get()) {
             (Some(held), _) => delegations.pass_on(held, to)?,
@@ -98,6 +99,16 @@ impl Outbound {
         };
         call.headers.insert(headers::DELEGATION_TOKEN, token);
         Ok(())
+    }
+
+    /// `None` if the context cannot have come from another agent.
+    fn initiator(&self, call: &OutboundCall, parent: Option<&Parent>) -> Option<Initiator> {
+        if call.context.generated || !self.serves {
+            return None;
+        }
+        let parents =
+            parent.filter(|it| it.context == call.context.id).and_then(|it| it.initiator.clone());
+        Some(parents.unwrap_or_else(|| self.chains.open.initiator_or(call.context.id, &self.name)))
     }
 
     fn find_parent_by_body(&self, call: &mut OutboundCall) {

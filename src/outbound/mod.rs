@@ -26,6 +26,7 @@ mod second_send;
 mod send;
 mod session;
 mod sign;
+mod stop;
 mod upstream;
 
 use std::sync::Arc;
@@ -76,6 +77,7 @@ pub struct Outbound {
     offset: usize,
     owners: owner::Owners,
     budgets: budget::Budgets,
+    stop_rates: stop::StopRates,
     retries: metrics::Counter,
 }
 
@@ -103,6 +105,7 @@ impl Outbound {
             owners: owner::Owners::default(),
             offset: fastrand::usize(..),
             budgets: budget::Budgets::default(),
+            stop_rates: stop::StopRates::default(),
             retries: metrics.counter("reach_retries_total", "Attempts after a call's first.", &[]),
             name,
             identity,

@@ -2,7 +2,7 @@
 
 use http::{Method, Request, Response};
 
-use super::{Affinity, Destination, Outbound, capability, catalogue, lookup};
+use super::{Affinity, Destination, Outbound, capability, catalogue, lookup, stop};
 use crate::{
     adapters::address,
     protocol::{Code, Problem, excerpt, headers, route::Route},
@@ -24,7 +24,7 @@ impl Outbound {
         }
     }
 
-    /// The routes that find agents by what they offer.
+    /// The routes that name no agent to call.
     async fn serve_unnamed(&self, request: Request<Body>) -> Response<Body> {
         let path = request.uri().path();
         if path.starts_with(capability::PREFIX) {
@@ -32,6 +32,10 @@ impl Outbound {
         }
         if lookup::is_route(path) {
             return self.look_up(request).await;
+        }
+        if let Some(context) = stop::context_in(&request) {
+            let stopped = self.stop(context, request.extensions().get()).await;
+            return stopped.unwrap_or_else(|problem| self.refuse(problem));
         }
         let named = path
             .strip_prefix(catalogue::PATH)

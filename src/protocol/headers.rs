@@ -41,6 +41,8 @@ names! {
     CHAIN "chain",
     /// Between sidecars: where a call that has a parent comes from.
     LINEAGE "lineage",
+    /// Between sidecars: who began the context, if that is not the caller.
+    INITIATOR "initiator",
     /// Between sidecars: a delegation, with the signature of each hop.
     DELEGATION_TOKEN "delegation-token",
     /// From the agent, on responses: a claim that the caller holds in this session.

@@ -27,8 +27,6 @@ pub struct Lineage {
     /// The chain's first call.
     pub chain: CallId,
     pub parent: CallId,
-    /// Who began the call's context, if that is not its caller.
-    pub began_by: Option<AgentName>,
     /// The latest callers before its own, oldest first.
     pub callers: Vec<AgentName>,
 }
@@ -56,19 +54,13 @@ impl Position {
         self.lineage.as_ref().map_or(self.id, |lineage| lineage.chain)
     }
 
-    /// The caller that began this call's context.
-    pub fn began_by(&self) -> &AgentName {
-        self.lineage.as_ref().and_then(|lineage| lineage.began_by.as_ref()).unwrap_or(&self.caller)
-    }
-
-    /// The lineage of a call that is made, in the same context, while this one is served.
+    /// The lineage of a call that is made while this one is served.
     pub fn child(&self) -> Lineage {
         let callers: Vec<_> = self.callers().collect();
         Lineage {
             depth: self.depth().saturating_add(1),
             chain: self.chain(),
             parent: self.id,
-            began_by: Some(self.began_by().clone()),
             callers: callers[callers.len().saturating_sub(CALLERS)..]
                 .iter()
                 .map(|&name| name.clone())
@@ -97,13 +89,12 @@ pub fn describe_route<'n>(agents: impl Iterator<Item = &'n AgentName>) -> String
 }
 
 impl Lineage {
-    /// `<depth> <chain> <parent> <who began the context> <callers>`, with `-` for no name.
+    /// `<depth> <chain> <parent> <callers>`, with `-` for no caller.
     pub fn header(&self) -> HeaderValue {
         let Self { depth, chain, parent, .. } = self;
-        let began_by = self.began_by.as_ref().map_or("-", AgentName::as_str);
         let callers = Vec::from_iter(self.callers.iter().map(AgentName::as_str)).join(",");
         let callers = if callers.is_empty() { "-" } else { &callers };
-        ascii(format!("{depth} {chain} {parent} {began_by} {callers}").as_bytes())
+        ascii(format!("{depth} {chain} {parent} {callers}").as_bytes())
     }
 
     /// Further fields are skipped, so that a later release can add some.
@@ -113,11 +104,11 @@ impl Lineage {
             let depth = fields.next()?.parse().ok().filter(|depth| *depth > 1)?;
             let mut id = || u64::from_str_radix(fields.next()?, 16).ok().map(CallId);
             let (chain, parent) = (id()?, id()?);
-            let mut names = |most: usize| match fields.next()? {
+            let callers = match fields.next()? {
                 "-" => Some(Vec::new()),
-                list => list.splitn(most, ',').map(|name| name.parse().ok()).collect(),
+                list => list.splitn(CALLERS, ',').map(|name| name.parse().ok()).collect(),
             };
-            Some(Self { depth, chain, parent, began_by: names(1)?.pop(), callers: names(CALLERS)? })
+            Some(Self { depth, chain, parent, callers: callers? })
         };
         parse().ok_or_else(|| {
             let detail = "Agent-Reach-Lineage is malformed: send the call through a sidecar";
@@ -145,9 +136,9 @@ mod tests {
     }
 
     #[test]
-    fn a_long_chain_keeps_its_depth_and_its_first_caller() {
+    fn a_long_chain_keeps_its_depth_and_shows_its_loop() {
         let last = after(&[&["n/you"][..], &["n/a", "n/b"].repeat(50)].concat());
-        assert_eq!((last.depth(), last.began_by().as_str()), (101, "n/you"));
+        assert_eq!(last.depth(), 101);
         assert_eq!(last.route_to(&"n/a".parse().unwrap()), "it loops through n/a -> n/b -> n/a");
         assert_eq!(last.route_to(&"n/c".parse().unwrap()), "it loops through n/b -> n/a -> n/b");
         let straight = after(&["n/you", "n/a"]).route_to(&"n/b".parse().unwrap());
@@ -157,11 +148,9 @@ mod tests {
     #[test]
     fn only_a_sound_header_is_read() {
         let read = |text: &str| Lineage::read(&text.parse().unwrap());
-        assert!(read("2 1 1 - -").is_ok() && read("2 1 1 n/a n/a,n/b more").is_ok());
-        let many = format!("2 1 1 - {}n/a", "n/a,".repeat(CALLERS));
-        for bad in
-            ["", "1 1 1 - -", "65536 1 1 - -", "2 x 1 - -", "2 1 1 n/a,n/b -", "2 1 1 -", &many]
-        {
+        assert!(read("2 1 1 -").is_ok() && read("2 1 1 n/a,n/b more").is_ok());
+        let many = format!("2 1 1 {}n/a", "n/a,".repeat(CALLERS));
+        for bad in ["", "1 1 1 -", "65536 1 1 -", "2 x 1 -", "2 1 1 n", "2 1 1", &many] {
             assert!(read(bad).is_err(), "{bad}");
         }
     }

@@ -22,6 +22,7 @@ pub mod session;
 pub mod signature;
 mod state;
 pub mod stateful;
+pub mod stop;
 mod task;
 pub mod timeout;
 mod traceparent;

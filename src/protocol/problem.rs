@@ -46,6 +46,7 @@ codes! {
     ContextLocked "context_locked" 409,
     AmbiguousCapability "ambiguous_capability" 409,
     ParentCancelled "parent_cancelled" 409,
+    ContextStopped "context_stopped" 409,
     TooLarge "too_large" 413,
     SchemaViolation "schema_violation" 422,
     RateLimited "rate_limited" 429,

@@ -28,7 +28,7 @@ use super::{
     backend::{Keys, Update, is_denial},
     view::{Agents, Common, Members, View},
 };
-use crate::protocol::{AgentName, Code, Problem};
+use crate::protocol::{AgentName, Code, Problem, stop::Stop};
 
 /// Far more agents than one agent calls; a gateway in front of more pays a listing for the rarest.
 const MOST_WATCHES: usize = 1024;
@@ -100,6 +100,12 @@ impl<S: Default + Send + Sync + 'static> Directory<S> {
 
     pub fn registry(&self) -> &Registry {
         &self.0.registry
+    }
+
+    /// On the watches' runtime, where the connection to etcd belongs.
+    pub async fn publish_stop(&self, stop: Stop) -> anyhow::Result<()> {
+        let registry = self.0.registry.clone();
+        self.0.runtime.spawn(async move { registry.publish_stop(&stop).await }).await?
     }
 
     /// The agent's last known instances, which may be none.

@@ -11,6 +11,7 @@ mod marks;
 mod memory;
 mod record;
 mod shared;
+mod stops;
 #[cfg(test)]
 mod suite;
 mod view;
@@ -22,6 +23,7 @@ use futures_util::StreamExt;
 use tokio::sync::watch;
 
 pub use announce::Registration;
+pub use backend::is_denial;
 use backend::{Backend, Change, Keys, Update};
 pub use directory::Directory;
 pub use etcd::connect;
@@ -30,6 +32,7 @@ use health::Overlay;
 pub use marks::MARKS;
 use record::Reader;
 pub use record::{PREFIX, Record};
+pub use stops::STOPS;
 pub use view::{Instance, Members};
 
 use crate::{

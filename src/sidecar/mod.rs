@@ -169,6 +169,8 @@ impl Sidecar {
         let (identity, store) = (self.identity.clone(), self.store.clone());
         let (metrics, tracer) = (self.metrics.clone(), self.outbound.tracer.clone());
         let chains = self.outbound.chains.clone();
+        let obey = chains.clone().obey(registry.stops());
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(obey));
         let inbound =
             Inbound::new(settings.clone(), identity, store, chains, metrics, tracer, served)?;
 

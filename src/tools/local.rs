@@ -14,8 +14,9 @@ use crate::{
     config,
     doctor::{self, Finding, Report},
     protocol::{
-        AgentName,
+        AgentName, ContextId,
         stateful::{CALLS_ROUTE, CallList, ESCAPED},
+        stop,
     },
     sidecar::Drained,
 };
@@ -74,6 +75,11 @@ impl Local {
                 .json(&json!({"ran": ran})),
             None => self.client.request(Method::DELETE, &call),
         };
+        self.client.read_json(self.client.send(request).await?).await
+    }
+
+    pub async fn stop(&self, context: ContextId) -> Result<Value, Failure> {
+        let request = self.client.request(Method::POST, &format!("{}{context}/stop", stop::ROUTE));
         self.client.read_json(self.client.send(request).await?).await
     }
 

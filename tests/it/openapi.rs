@@ -176,6 +176,12 @@ async fn every_documented_response_is_given_and_fits_its_schema() {
         outages.push(cut_off.get(path));
     }
     spec.check(404, caller.get("/v1/agents/nobody")).await;
+    let stop = |context: &str| format!("/v1/contexts/{context}/stop");
+    let served = caller.get("/agents/worker/x").answer().await;
+    let served = stop(served.header("agent-reach-context-id").unwrap());
+    spec.check(202, caller.post(&served)).await;
+    spec.check(403, worker.post(&served)).await;
+    outages.push(cut_off.post(&served));
     join_all(outages.into_iter().map(|request| spec.check(503, request))).await;
 
     let put = |profile: Value| worker.request(Method::PUT, "/v1/profile").json(&profile);

@@ -253,7 +253,7 @@ async fn an_idle_session_ends_with_all_that_it_held_also_in_memory() {
 
 #[tokio::test]
 async fn while_the_store_is_away_a_grant_is_not_said_to_be_missing() {
-    let mut shop = Shop::start().await;
+    let shop = Shop::start().await;
     let _worker = shop.worker().start().await;
     shop.turn("/x", "s").json(&both()).answer().await.ok();
     shop.redis.process.kill();

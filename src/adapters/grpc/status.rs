@@ -50,7 +50,7 @@ fn status(problem: &Problem) -> Status {
         Code::AlreadyExecuted | Code::MessageIdReused => Status::AlreadyExists,
         Code::PlanRequired | Code::ChainLimit => Status::FailedPrecondition,
         Code::ContextLocked => Status::Aborted,
-        Code::ParentCancelled => Status::Cancelled,
+        Code::ParentCancelled | Code::ContextStopped => Status::Cancelled,
         Code::TooLarge | Code::RateLimited | Code::QuotaExceeded => Status::ResourceExhausted,
         Code::Timeout | Code::MessageExpired => Status::DeadlineExceeded,
         Code::OutcomeUnknown => Status::Unknown,

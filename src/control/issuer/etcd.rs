@@ -15,7 +15,7 @@ use crate::{
     control::{secrets::SecretStore, services::Services, trust::Seed},
     identity::{Authority, grant::StoreGrant},
     protocol::AgentName,
-    registry::{self, HEALTH, MARKS, PREFIX},
+    registry::{self, HEALTH, MARKS, PREFIX, STOPS},
 };
 
 /// etcd's name for its administrator, and for that user's role.
@@ -38,17 +38,11 @@ impl EtcdAccounts {
         seed: &Seed,
         console: &AgentName,
     ) -> anyhow::Result<Option<Self>> {
-        let Some(first) = args.etcd.first() else { return Ok(None) };
-        let bundled = args.etcd_secret.is_none() && first.starts_with("https://");
-        let login = match &args.etcd_secret {
-            Some(name) => external_login(secrets, name).await?,
-            None if bundled => EtcdLogin {
-                roots: Some(services.roots.clone()),
-                certificate: Some(services.client_certificate(ROOT)?),
-                user: None,
-            },
-            None => EtcdLogin::default(),
-        };
+        if args.etcd.is_empty() {
+            return Ok(None);
+        }
+        let login = admin_login(&args.etcd, args.etcd_secret.as_deref(), secrets, services).await?;
+        let bundled = args.etcd_secret.is_none() && login.certificate.is_some();
         let authority = || Authority::from_pem(&services.roots, &services.ca_key);
         let mut accounts = Self {
             keeper: None,
@@ -86,6 +80,34 @@ impl EtcdAccounts {
             user,
         })
     }
+}
+
+/// The administrator's login, for a command that runs in a pod of `reach control`.
+pub async fn etcd_login(
+    client: kube::Client,
+    namespace: &str,
+    urls: &[String],
+    secret: Option<&str>,
+) -> anyhow::Result<EtcdLogin> {
+    let services = Services::load_or_create(client.clone(), namespace).await?;
+    admin_login(urls, secret, &SecretStore::new(client, namespace), &services).await
+}
+
+async fn admin_login(
+    urls: &[String],
+    secret: Option<&str>,
+    secrets: &SecretStore,
+    services: &Services,
+) -> anyhow::Result<EtcdLogin> {
+    Ok(match secret {
+        Some(name) => external_login(secrets, name).await?,
+        None if urls.first().is_some_and(|url| url.starts_with("https://")) => EtcdLogin {
+            roots: Some(services.roots.clone()),
+            certificate: Some(services.client_certificate(ROOT)?),
+            user: None,
+        },
+        None => EtcdLogin::default(),
+    })
 }
 
 async fn external_login(secrets: &SecretStore, name: &str) -> anyhow::Result<EtcdLogin> {
@@ -156,6 +178,8 @@ impl Admin for EtcdAdmin {
                 Permission::write(format!("{PREFIX}{agent}/")),
                 Permission::write(format!("{HEALTH}{agent}/")),
                 Permission::read_write(format!("{MARKS}{agent}/")),
+                Permission::read(STOPS),
+                Permission::write(format!("{STOPS}{agent}/")),
             ]
         });
         for access in

@@ -26,6 +26,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub use self::etcd::etcd_login;
 use self::{etcd::EtcdAccounts, redis::RedisAccounts};
 use super::{
     secrets::SecretStore,

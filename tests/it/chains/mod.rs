@@ -3,6 +3,7 @@
 mod forgery;
 mod lineage;
 mod rotation;
+mod stop;
 
 use std::{future::pending, sync::Arc};
 

@@ -245,3 +245,26 @@ async fn the_largest_token_goes_on() {
     let handle = chain.handle(json!({"note": "é".repeat(5900)})).await;
     assert_eq!(chain.onward("/x", &handle).answer().await.json(), "alice");
 }
+
+#[tokio::test]
+async fn a_subject_stops_its_own_context_at_every_depth_and_no_other_subjects() {
+    let agent = Agent::echo().await;
+    let chain = Chain::start(|world| world.worker(agent.port)).await;
+    let context = "3f2b8c1e-5a47-4d09-9b6e-0c8d7e41a2f5";
+    let first = |sub| chain.request(json!({"sub": sub})).header("agent-reach-context-id", context);
+    let mut handles = Vec::new();
+    for sub in ["alice", "bob"] {
+        first(sub).answer().await.ok();
+        handles.push(chain.middle_agent.last_call().handle());
+    }
+    let token = chain.world.key.token(json!({"sub": "bob"}));
+    let stop = chain.gateway.post(&format!("/v1/contexts/{context}/stop"), &token);
+    assert_eq!(stop.answer().await.status, 202);
+    eventually("the stop arrives", async || {
+        first("bob").answer().await.status == 409
+            && chain.onward("/x", &handles[1]).answer().await.status == 409
+    })
+    .await;
+    first("alice").answer().await.ok();
+    chain.onward("/x", &handles[0]).answer().await.ok();
+}

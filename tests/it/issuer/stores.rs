@@ -6,6 +6,8 @@ use redis::{AsyncTypedCommands, TlsCertificates};
 use super::*;
 
 const REGISTRY: &str = "/agent-reach/registry/";
+const STOPS: &str = "/agent-reach/stops/";
+const CONTEXT: &str = "3f2b8c1e-5a47-4d09-9b6e-0c8d7e41a2f5";
 
 /// Where the stores are, for `reach control` and for sidecars.
 struct Stores {
@@ -76,6 +78,8 @@ impl Stores {
             etcd.put(format!("{theirs}0"), "forged", None).await.err(),
             etcd.put(format!("{REGISTRY}prod/work/0"), "forged", None).await.err(),
             etcd.delete(REGISTRY, Some(DeleteOptions::new().with_prefix())).await.err(),
+            etcd.put(format!("{STOPS}demo/worker/{CONTEXT}"), "forged", None).await.err(),
+            etcd.put(format!("{STOPS}{CONTEXT}"), "forged", None).await.err(),
             etcd.get("/elsewhere", None).await.err(),
             etcd.user_list().await.err(),
         ];
@@ -93,6 +97,20 @@ impl Stores {
         ];
         for refusal in refusals {
             assert_eq!(refusal.unwrap().code(), Some("NOPERM"));
+        }
+    }
+
+    /// A caller stops a context with its own login, and an operator with that of `reach control`.
+    async fn assert_stops(&self, cluster: &Cluster, caller: &Sidecar, secret: Option<&str>) {
+        let mut operator = cluster.reach(&["stop", CONTEXT, "--operator"]);
+        operator.env("REACH_CONTROL_NAMESPACE", api_server::NAMESPACE);
+        operator.env("REACH_CONTROL_ETCD", &self.etcd);
+        operator.envs(secret.map(|name| ("REACH_CONTROL_ETCD_SECRET", name)));
+        let own = reach_command(&["stop", CONTEXT, "--url", &caller.url("")]);
+        for (command, by) in [(own, "by demo/caller"), (operator, "by an operator")] {
+            run(command).await.ok();
+            let call = || caller.post(CALL).header("agent-reach-context-id", CONTEXT).answer();
+            eventually(by, async || call().await.text().contains(by)).await;
         }
     }
 
@@ -193,6 +211,7 @@ async fn logins_to_the_bundled_stores_are_confined_and_outlast_their_data() {
     assert_claimed(&caller, "second").await;
     stores.assert_confined(&cluster, &control).await;
     assert_eq!(agent.count(), 2);
+    stores.assert_stops(&cluster, &caller, None).await;
 }
 
 #[tokio::test]
@@ -212,6 +231,7 @@ async fn external_stores_get_a_confined_user_with_a_password_for_each_agent() {
     let [_worker, caller] = stores.sidecars(&cluster, &control, &agent).await;
     assert_claimed(&caller, "first").await;
     stores.assert_confined(&cluster, &control).await;
+    stores.assert_stops(&cluster, &caller, Some("etcd")).await;
 
     let flags = ["--etcd-secret=etcd", "--redis-secret=redis", "--redis-shared-login"];
     let sharing = stores.control(&cluster, &flags).await;

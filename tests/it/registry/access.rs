@@ -75,6 +75,18 @@ async fn a_user_that_may_not_write_health_keys_puts_its_health_in_its_record() {
 }
 
 #[tokio::test]
+async fn a_user_that_may_not_read_or_write_stops_is_told_what_to_grant() {
+    let ((mesh, _), agent) = (mesh_with_users().await, Agent::echo().await);
+    let worker = with_password(mesh.sidecar("worker"), PASSWORD).agent(agent.port).start().await;
+    worker.process.wait_for_log("let this etcd user read /agent-reach/stops/").await;
+    let (context, config) = ("3f2b8c1e-5a47-4d09-9b6e-0c8d7e41a2f5", worker.path("reach.yaml"));
+    let stop = ["stop", context, "--config", config.to_str().unwrap(), "--operator"];
+    let (own, operators) = (reach(&stop[..4]).await.one_line(4), reach(&stop).await.one_line(4));
+    assert!(own.contains("write /agent-reach/stops/demo/worker/"), "{own}");
+    assert!(operators.trim_end().ends_with("write /agent-reach/stops/"), "{operators}");
+}
+
+#[tokio::test]
 async fn a_refused_login_names_the_remedy_and_is_tried_again() {
     let ((mesh, root), agent) = (mesh_with_users().await, Agent::echo().await);
     let wrong = with_password(mesh.sidecar("worker"), "wrong horse").agent(agent.port).spawn();
