@@ -121,6 +121,11 @@ impl Authority {
     }
 }
 
+/// It signs each hop of a delegation, and rcgen's default of P-384 is several times slower.
+pub(super) fn workload_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 fn params(common_name: &str, lifetime: Duration) -> anyhow::Result<CertificateParams> {
     let mut serial = [0; 16];
     aws_lc_rs::rand::fill(&mut serial).map_err(|_| anyhow!("the system gave no random bytes"))?;

@@ -2,6 +2,7 @@
 //! and the last good one stays.
 
 use std::{
+    collections::BTreeMap,
     env, fs,
     path::{Path, PathBuf},
     sync::Arc,
@@ -9,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
+use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
 use super::{
@@ -17,7 +19,7 @@ use super::{
     tls::Credentials,
 };
 use crate::{
-    config::{self, IdentityFiles, SigningSettings},
+    config::{self, IdentityFiles, PairKeys, SigningSettings},
     protocol::{AgentName, signature::KeyRing},
 };
 
@@ -57,7 +59,36 @@ pub fn follow_keys(identity: &Arc<Identity>, path: &Path) -> anyhow::Result<()> 
     })
 }
 
-pub fn key_file(setting: &str, path: &Path) -> anyhow::Result<Keys> {
+pub fn follow_pairs(
+    identity: &Arc<Identity>,
+    settings: &BTreeMap<AgentName, PairKeys>,
+) -> anyhow::Result<()> {
+    let first = |(peer, source): (&AgentName, _)| {
+        anyhow::Ok((peer.clone(), ArcSwap::from_pointee(pair_keys(peer, source)?)))
+    };
+    let pairs = settings.iter().map(first).collect::<Result<_, _>>()?;
+    identity.pairs.get_or_init(|| pairs);
+    for (peer, source) in settings.clone() {
+        let Some(file) = source.key_file.clone() else { continue };
+        follow(identity, &format!("signing keys for {peer}"), &[file], move |identity| {
+            pair_keys(&peer, &source).map(|ring| identity.set_pair(&peer, ring))
+        })?;
+    }
+    Ok(())
+}
+
+fn pair_keys(peer: &AgentName, source: &PairKeys) -> anyhow::Result<KeyRing> {
+    let setting = format!("signing.pairs.{peer}");
+    if let Some(file) = &source.key_file {
+        return Ok(key_file(&format!("{setting}.key_file"), file)?.ring);
+    }
+    let text = source.key_env.as_ref().and_then(|variable| env::var(variable).ok());
+    text.as_deref().and_then(KeyRing::parse).with_context(|| {
+        format!("the variable that {setting}.key_env names holds no key: set it to the pair's key")
+    })
+}
+
+fn key_file(setting: &str, path: &Path) -> anyhow::Result<Keys> {
     let ring = KeyRing::parse(&config::read_text(path).context(setting.to_owned())?);
     let ring = ring.with_context(|| {
         format!("{setting} {} holds no key: write one key a line", path.display())
@@ -108,7 +139,7 @@ impl Files {
 }
 
 /// Runs `reload` whenever `paths` change, for as long as the identity lives.
-pub fn follow(
+fn follow(
     identity: &Arc<Identity>,
     part: &str,
     paths: &[PathBuf],

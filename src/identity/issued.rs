@@ -161,7 +161,7 @@ impl Client {
 
     /// Asks for a certificate for a new key.
     async fn request(&self) -> anyhow::Result<(Grant, KeyPair)> {
-        let key = KeyPair::generate()?;
+        let key = super::authority::workload_key()?;
         let request = GrantRequest { public_key: key.public_key_pem() };
         let request = self.post(IDENTITY_PATH)?.bearer_auth(self.token()?).json(&request);
         let grant = send(request.timeout(ANSWER)).await?.json().await;

@@ -30,7 +30,6 @@ pub use chain::{Peer, Roots};
 pub use logins::Logins;
 pub use pairs::pair_fingerprint;
 use parking_lot::Mutex;
-use rcgen::KeyPair;
 use tls::Credentials;
 use tokio::{net::TcpStream, sync::watch};
 use tokio_rustls::{client, server};
@@ -71,7 +70,7 @@ impl Identity {
         trust_domain: &str,
         keys: KeyRing,
     ) -> anyhow::Result<Arc<Self>> {
-        let key = KeyPair::generate()?;
+        let key = authority::workload_key()?;
         let chain = authority.issue(name, trust_domain, &key, IN_MEMORY_LIFETIME)?;
         let roots = Roots::parse(authority.certificate(), trust_domain)?;
         let credentials = Credentials::new(&chain, &key.serialize_pem(), name, roots)?;

@@ -32,7 +32,7 @@ impl Identity {
         if let Some(path) = &signing.key_file {
             files::follow_keys(&started, path)?;
         }
-        started.follow_pairs(&signing.pairs)?;
+        files::follow_pairs(&started, &signing.pairs)?;
         Ok(started)
     }
 }

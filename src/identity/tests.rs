@@ -2,7 +2,7 @@
 
 use rcgen::{
     BasicConstraints, CertificateParams, CustomExtension, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, SanType,
+    Issuer, KeyPair, SanType,
 };
 use tokio::{io::AsyncWriteExt, net::TcpListener};
 

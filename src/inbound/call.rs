@@ -5,15 +5,16 @@ use std::{sync::Arc, time::Duration};
 use http::{HeaderMap, HeaderValue, Method, uri::PathAndQuery};
 use tokio::time::Instant;
 
-use super::{ActiveProfile, routing::Routing, session::Grants};
+use super::{ActiveProfile, routing::Routing};
 use crate::{
     adapters::{Adapter, Operation, Request},
     chain::Held,
     policy::{Attempt, Caller, Contract},
     protocol::{
-        AgentName, Capability, ContextId, Idempotency, Intent, MessageId, RoutePath,
+        AgentName, Capability, ContextId, Idempotency, Intent, MessageId, Problem, RoutePath,
         delegation::Delegation, lineage::Position, stop::Initiator, vouched,
     },
+    store::StoreError,
     transport::{OpenCall, Payload},
 };
 
@@ -50,6 +51,20 @@ pub struct InboundCall {
     pub operation: Operation,
     pub routing: Routing,
     pub open: OpenCall,
+}
+
+/// The claims that the agent has granted a caller in its call's session.
+#[derive(Default)]
+pub struct Grants {
+    pub held: Vec<String>,
+    pub unread: Option<Box<StoreError>>,
+}
+
+impl Grants {
+    /// A caller that is refused while its grants cannot be read may yet hold what it needs.
+    pub fn excuse(&self, refusal: Problem) -> Problem {
+        self.unread.as_deref().cloned().map_or(refusal, Problem::from)
+    }
 }
 
 impl InboundCall {

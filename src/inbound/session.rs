@@ -4,28 +4,11 @@
 use http::response;
 
 use super::{Inbound, InboundCall};
-use crate::{
-    protocol::{
-        Problem, Profile, SessionId,
-        headers::{self, ForSidecar},
-        session::{Ignored, SessionChanges},
-    },
-    store::StoreError,
+use crate::protocol::{
+    Problem, Profile, SessionId,
+    headers::{self, ForSidecar},
+    session::{Ignored, SessionChanges},
 };
-
-/// The claims that the agent has granted a caller in its call's session.
-#[derive(Default)]
-pub struct Grants {
-    pub held: Vec<String>,
-    unread: Option<Box<StoreError>>,
-}
-
-impl Grants {
-    /// A caller that is refused while its grants cannot be read may yet hold what it needs.
-    pub fn excuse(&self, refusal: Problem) -> Problem {
-        self.unread.as_deref().cloned().map_or(refusal, Problem::from)
-    }
-}
 
 impl Inbound {
     pub(super) async fn read_grants(&self, call: &mut InboundCall) -> Result<(), Problem> {

@@ -177,7 +177,7 @@ async fn every_documented_response_is_given_and_fits_its_schema() {
     }
     spec.check(404, caller.get("/v1/agents/nobody")).await;
     let stop = |context: &str| format!("/v1/contexts/{context}/stop");
-    let served = caller.get("/agents/worker/x").answer().await;
+    let served = caller.get("/agents/worker/work").answer().await.ok();
     let served = stop(served.header("agent-reach-context-id").unwrap());
     spec.check(202, caller.post(&served)).await;
     spec.check(403, worker.post(&served)).await;

@@ -63,9 +63,9 @@ async fn rego_decides_reloads_and_keeps_its_last_good_version() {
     assert_eq!(agent.count(), 2);
 
     let input = json!({
-        "caller": {"id": "reporter", "namespace": "demo", "roles": ["read-only"], "claims": {}},
+        "caller": {"id": "reporter", "namespace": "demo", "roles": ["read-only"], "grants": [], "claims": {}},
         "capability": {"name": "buy", "effect": "write"},
-        "intent": null, "method": "POST", "path": "/buy",
+        "intent": null, "method": "POST", "path": "/buy", "depth": 1, "chain": [],
     });
     let install =
         |rules: &str| write_file(shop.path("policy.rego"), format!("package agent_reach\n{rules}"));

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use aws_lc_rs::{
     rand::SystemRandom,
-    signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair},
+    signature::{ECDSA_P384_SHA384_ASN1_SIGNING, EcdsaKeyPair},
 };
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
@@ -43,7 +43,7 @@ impl Scene {
     }
 
     fn send(&self, token: &str) -> RequestBuilder {
-        self.call().header("agent-reach-delegation-token", token)
+        self.call().header("agent-reach-delegation-token", token.as_bytes())
     }
 
     /// A token as it reaches the middle, from the gateway by way of `demo/first`.
@@ -75,7 +75,7 @@ fn hop(token: &str, by: &Leaf, to: &str) -> String {
     let certificates = Vec::from_iter(certificates.map(|der| BASE64.encode(der.unwrap())));
     let signed = format!("{token};demo/{to} {}", certificates.join(","));
     let key = PrivateKeyDer::from_pem_slice(by.key.as_bytes()).unwrap();
-    let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, key.secret_der()).unwrap();
+    let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P384_SHA384_ASN1_SIGNING, key.secret_der()).unwrap();
     let message = format!("agent-reach delegation\n{signed}");
     let signature = key.sign(&SystemRandom::new(), message.as_bytes()).unwrap();
     format!("{signed} {}", BASE64.encode(signature))
