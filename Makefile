@@ -41,7 +41,7 @@ test-upgrade:
 	@$(INSTALL) git etcd redis-server venv
 	$(if $(LAST_REACH_BIN),,scripts/build-commit.sh $(LAST_RELEASE))
 	LAST_REACH_BIN=$(abspath $(or $(LAST_REACH_BIN),target/$(LAST_RELEASE)/debug/reach)) \
-	cargo test --locked --test it -- upgrade:: --include-ignored
+	cargo test --locked --test it -- upgrade:: last_release --include-ignored
 
 # Changes the cluster that you name, as in: make test-cluster CONTEXT=kind-reach [VALUES=FILE]
 test-cluster: test-cluster-tools
