@@ -115,7 +115,9 @@ mod tests {
             context,
             initiator: Initiator::new("n/a".parse().unwrap(), None),
             trace: Traceparent::new(TraceId([1; 16]), false),
+            started: Instant::now(),
             deadline: Instant::now(),
+            may_be_slow: false,
             is_keyed: false,
             delegation: None,
         }

@@ -46,7 +46,10 @@ pub struct Call {
     pub context: ContextId,
     pub initiator: Initiator,
     pub trace: Traceparent,
+    pub started: Instant,
     pub deadline: Instant,
+    /// It is async, or its capability is `long_running`.
+    pub may_be_slow: bool,
     pub is_keyed: bool,
     pub delegation: Option<Arc<Held>>,
 }
@@ -166,6 +169,12 @@ impl Table {
             stops
         };
         by_context.of(context_key(context)).filter(stop).count()
+    }
+
+    /// Visits the calls that still owe their answer's headers.
+    pub fn each_unanswered(&self, visit: impl FnMut(&Call)) {
+        let entries = &self.state.lock().entries;
+        entries.iter().filter(|entry| entry.owes_headers).map(|entry| &entry.call).for_each(visit);
     }
 
     /// Its `delegation` is the open call's, whatever secret the handle has.

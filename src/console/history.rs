@@ -14,7 +14,7 @@ use crate::{
     protocol::AgentName,
     registry::Record,
     store::{Observer, Report, now_ms},
-    telemetry::{Edge, Suspicion},
+    telemetry::{Edge, Open, Suspicion},
 };
 
 pub const KEPT_SECONDS: u64 = 300;
@@ -24,6 +24,9 @@ pub const AT_ONCE: usize = 32;
 /// Steps of the search for callers in one reading, and the pause after a whole search.
 const SCAN_STEPS: usize = 25;
 const SCAN_PAUSE: Duration = Duration::from_secs(2);
+
+/// How long after its time a report may still come.
+const LATENESS_MS: u64 = 5000;
 
 /// Reports are written by agents' own sidecars, so what they can make the console hold is bounded.
 const MOST_AGENTS: usize = 5000;
@@ -43,6 +46,10 @@ pub struct Periods {
     pub tallies: BTreeMap<u64, Tally>,
     /// The period in which these were last fetched.
     fetched: u64,
+    /// When the agent was last found, in either store.
+    found_ms: u64,
+    /// When it was last known to have an instance.
+    pub registered_ms: Option<u64>,
 }
 
 /// The reports of one agent's replicas in one period.
@@ -53,6 +60,13 @@ pub struct Tally {
     pub edges: BTreeMap<AgentName, Edge>,
     pub suspicious: BTreeMap<AgentName, u64>,
     pub suspicions: Vec<Sighting>,
+    pub unrouted: Edge,
+    pub deferred: BTreeMap<AgentName, Edge>,
+    pub unrecorded: u64,
+    /// By instance: its long-open calls, and until when that holds if it reports no more of them.
+    pub open: BTreeMap<String, (BTreeMap<AgentName, Open>, u64)>,
+    /// When an instance last left.
+    left_ms: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -65,21 +79,37 @@ pub struct Sighting {
 }
 
 impl History {
+    /// Also forgets the agents that have long been found nowhere.
+    pub fn note_registered(&mut self, records: &[Record]) {
+        let now = now_ms();
+        let is_recent = |at_ms: &u64| now.saturating_sub(*at_ms) <= KEPT_SECONDS * 1000;
+        self.agents.retain(|_, known| {
+            known.registered_ms.take_if(|at_ms| !is_recent(at_ms));
+            is_recent(&known.found_ms)
+        });
+        let name = |record: &Record| AgentName::new(&record.namespace, &record.agent_id).ok();
+        for name in records.iter().filter_map(name) {
+            if let Some(known) = self.found(name) {
+                known.registered_ms = Some(now);
+            }
+        }
+    }
+
+    fn found(&mut self, name: AgentName) -> Option<&mut Periods> {
+        let known = within_bound(&mut self.agents, name, MOST_AGENTS)?;
+        known.found_ms = now_ms();
+        Some(known)
+    }
+
     /// What could be read is kept, even if some of it could not.
-    pub async fn catch_up(&mut self, store: &Observer, records: &[Record]) -> anyhow::Result<()> {
+    pub async fn catch_up(&mut self, store: &Observer) -> anyhow::Result<()> {
         let now = now_ms() / Report::PERIOD_MS;
         let oldest = now - KEPT_SECONDS * 1000 / Report::PERIOD_MS;
-        let name = |record: &Record| AgentName::new(&record.namespace, &record.agent_id).ok();
-        let mut names: BTreeSet<AgentName> = records.iter().filter_map(name).collect();
-        self.agents.retain(|name, periods| {
-            periods.tallies.retain(|period, _| *period >= oldest);
-            names.contains(name) || !periods.tallies.is_empty()
-        });
-        names.extend(self.search(store).await?);
-        for name in names {
-            if self.agents.len() < MOST_AGENTS {
-                self.agents.entry(name).or_default();
-            }
+        for known in self.agents.values_mut() {
+            known.tallies.retain(|period, _| *period >= oldest);
+        }
+        for name in self.search(store).await? {
+            self.found(name);
         }
 
         // One period to each side, for sidecars whose clocks are behind or ahead.
@@ -118,6 +148,8 @@ impl Periods {
         let lists = lists.into_iter().filter(|(_, reports)| !reports.is_empty());
         self.tallies.extend(lists.map(|(period, reports)| (period, Tally::of(reports))));
         self.fetched = now;
+        let left_ms = self.tallies.values().filter_map(|tally| tally.left_ms).max();
+        self.registered_ms = self.registered_ms.max(left_ms);
     }
 }
 
@@ -125,16 +157,33 @@ impl Tally {
     fn of(reports: Vec<Report>) -> Self {
         let since_ms = reports.iter().map(|report| report.since_ms).min().unwrap_or_default();
         let mut tally = Self { since_ms, ..Self::default() };
-        for Report { instance, until_ms, traffic, .. } in reports {
-            for (to, edge) in traffic.edges {
-                if let Some(sum) = within_bound(&mut tally.edges, to) {
-                    sum.add(&edge);
+        for Report { instance, since_ms, until_ms, traffic, leaves } in reports {
+            for (sums, edges) in
+                [(&mut tally.edges, traffic.edges), (&mut tally.deferred, traffic.deferred)]
+            {
+                for (peer, mut edge) in edges {
+                    for cause in edge.causes.iter_mut().filter(|cause| cause.last_seen_ms == 0) {
+                        cause.last_seen_ms = until_ms;
+                    }
+                    if let Some(sum) = within_bound(sums, peer, MOST_PEERS) {
+                        sum.add(&edge);
+                    }
                 }
             }
             for (caller, count) in traffic.suspicious {
-                if let Some(sum) = within_bound(&mut tally.suspicious, caller) {
+                if let Some(sum) = within_bound(&mut tally.suspicious, caller, MOST_PEERS) {
                     *sum = sum.saturating_add(count);
                 }
+            }
+            tally.unrouted.add(&traffic.unrouted);
+            tally.unrecorded = tally.unrecorded.saturating_add(traffic.unrecorded);
+            tally.left_ms = tally.left_ms.max(leaves.then_some(until_ms));
+            if !traffic.open.is_empty()
+                && let Some(open) = within_bound(&mut tally.open, instance.clone(), MOST_PEERS)
+            {
+                let next_ms = until_ms.saturating_add(until_ms.saturating_sub(since_ms));
+                let calls = traffic.open.into_iter().take(MOST_PEERS).collect();
+                *open = (calls, next_ms.saturating_add(LATENESS_MS));
             }
             let seen =
                 |suspicion| Sighting { at_ms: until_ms, instance: instance.clone(), suspicion };
@@ -145,6 +194,10 @@ impl Tally {
     }
 }
 
-fn within_bound<V: Default>(map: &mut BTreeMap<AgentName, V>, key: AgentName) -> Option<&mut V> {
-    (map.len() < MOST_PEERS || map.contains_key(&key)).then(|| map.entry(key).or_default())
+fn within_bound<K: Ord, V: Default>(
+    map: &mut BTreeMap<K, V>,
+    key: K,
+    most: usize,
+) -> Option<&mut V> {
+    (map.len() < most || map.contains_key(&key)).then(|| map.entry(key).or_default())
 }

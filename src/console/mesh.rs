@@ -4,12 +4,15 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use serde::Serialize;
 
-use super::{Reading, history::Sighting};
+use super::{
+    Reading,
+    history::{Periods, Sighting},
+};
 use crate::{
     protocol::{AgentName, Profile, State},
     registry::Record,
     store::{Report, now_ms},
-    telemetry::{Cause, Edge},
+    telemetry::{Cause, Edge, Open},
 };
 
 const LISTED_SUSPICIONS: usize = 200;
@@ -34,6 +37,12 @@ struct Agent<'r> {
     capabilities: Vec<&'r str>,
     /// None for an agent that only calls, or that is called and does not exist.
     instances: Vec<Instance<'r>>,
+    /// When it was last known to have one, if that was in the last minutes.
+    registered_ms: Option<u64>,
+    /// Why no agent could be chosen for capabilities that it called.
+    unrouted: Vec<Cause>,
+    /// Its calls that are missing from the trees of their requests.
+    unrecorded: u64,
     /// Of the calls to it.
     #[serde(flatten)]
     figures: Figures,
@@ -76,6 +85,8 @@ struct Figures {
     failed: u64,
     refused: u64,
     suspicious: u64,
+    /// The calls that have long been open now.
+    open: Open,
     p50_ms: Option<f64>,
     p95_ms: Option<f64>,
     p99_ms: Option<f64>,
@@ -87,7 +98,18 @@ struct Figures {
 struct Sum {
     edge: Edge,
     suspicious: u64,
+    open: Open,
     trend: BTreeMap<u64, [u64; 3]>,
+}
+
+/// What is gathered of one agent.
+#[derive(Default)]
+struct Facts<'r> {
+    records: Vec<&'r Record>,
+    registered_ms: Option<u64>,
+    called: Sum,
+    unrouted: Sum,
+    unrecorded: u64,
 }
 
 /// The periods that are added up, and the time that they cover.
@@ -115,17 +137,30 @@ fn describe_at(reading: &Reading, seconds: u64, now_ms: u64) -> Mesh<'_> {
     let (first, last) = ((now_ms - seconds * 1000) / Report::PERIOD_MS, now_ms / Report::PERIOD_MS);
     let mut links: BTreeMap<(&AgentName, &AgentName), Sum> = BTreeMap::new();
     let (mut suspicions, mut earliest) = (Vec::new(), now_ms);
+    let mut agents: BTreeMap<String, Facts> = BTreeMap::new();
     for (agent, periods) in &reading.history.agents {
+        let mut facts = Facts { registered_ms: periods.registered_ms, ..Facts::default() };
         for (period, tally) in periods.tallies.range(first..) {
             earliest = earliest.min(tally.since_ms);
             for (to, edge) in &tally.edges {
                 links.entry((agent, to)).or_default().add_period(*period.min(&last), edge);
             }
+            for (caller, edge) in &tally.deferred {
+                links.entry((caller, agent)).or_default().add_period(*period.min(&last), edge);
+            }
+            facts.unrouted.add_period(*period.min(&last), &tally.unrouted);
+            facts.unrecorded = facts.unrecorded.saturating_add(tally.unrecorded);
             for (caller, count) in &tally.suspicious {
                 let sum = &mut links.entry((caller, agent)).or_default().suspicious;
                 *sum = sum.saturating_add(*count);
             }
             suspicions.extend(tally.suspicions.iter().map(|sighting| Suspect { agent, sighting }));
+        }
+        for (caller, open) in open_calls(periods, now_ms) {
+            links.entry((caller, agent)).or_default().open.add(*open);
+        }
+        if facts.registered_ms.is_some() || !facts.unrouted.edge.is_empty() {
+            agents.insert(agent.to_string(), facts);
         }
     }
     suspicions.sort_by_key(|suspect| Reverse(suspect.sighting.at_ms));
@@ -134,20 +169,18 @@ fn describe_at(reading: &Reading, seconds: u64, now_ms: u64) -> Mesh<'_> {
     let covered = now_ms - earliest.max(first * Report::PERIOD_MS);
     let window = Window { periods: first..=last, seconds: (covered as f64 / 1000.).max(1.) };
 
-    let mut agents: BTreeMap<String, (Vec<&Record>, Sum)> = BTreeMap::new();
     for record in &reading.records {
         let name = format!("{}/{}", record.namespace, record.agent_id);
-        agents.entry(name).or_default().0.push(record);
+        agents.entry(name).or_default().records.push(record);
     }
     let mut total = Sum::default();
+    agents.values().for_each(|facts| total.add(&facts.unrouted));
     for ((from, to), sum) in &links {
         agents.entry(from.to_string()).or_default();
-        agents.entry(to.to_string()).or_default().1.add(sum);
+        agents.entry(to.to_string()).or_default().called.add(sum);
         total.add(sum);
     }
-    let agent = |(name, (records, sum)): (_, (Vec<_>, Sum))| {
-        Agent::new(name, &records, sum.figures(&window))
-    };
+    let agent = |(name, facts)| Agent::new(name, facts, &window);
     let link = |((from, to), mut sum): (_, Sum)| {
         sum.edge.causes.sort_by_key(|cause| Reverse((cause.failed, cause.calls)));
         Link { from, to, figures: sum.figures(&window), causes: sum.edge.causes }
@@ -163,8 +196,15 @@ fn describe_at(reading: &Reading, seconds: u64, now_ms: u64) -> Mesh<'_> {
     }
 }
 
+/// By caller, as each of an agent's instances last told them.
+fn open_calls(periods: &Periods, now_ms: u64) -> impl Iterator<Item = (&AgentName, &Open)> {
+    let latest: BTreeMap<_, _> = periods.tallies.values().flat_map(|tally| &tally.open).collect();
+    latest.into_values().filter(move |(_, until_ms)| now_ms < *until_ms).flat_map(|(open, _)| open)
+}
+
 impl<'r> Agent<'r> {
-    fn new(name: String, records: &[&'r Record], figures: Figures) -> Self {
+    fn new(name: String, facts: Facts<'r>, window: &Window) -> Self {
+        let Facts { records, registered_ms, called, unrouted, unrecorded } = facts;
         let profile = best_profile(records.iter().copied());
         let listed = profile.map_or(&[][..], Profile::listed);
         let instance = |record: &&'r Record| Instance {
@@ -182,7 +222,10 @@ impl<'r> Agent<'r> {
             display_name: profile.and_then(|profile| profile.display_name.as_deref()),
             capabilities: listed.iter().map(|capability| capability.name.as_str()).collect(),
             instances: records.iter().map(instance).collect(),
-            figures,
+            registered_ms,
+            unrouted: unrouted.edge.causes,
+            unrecorded,
+            figures: called.figures(window),
         }
     }
 }
@@ -196,6 +239,7 @@ impl Sum {
     fn add(&mut self, other: &Self) {
         self.edge.add(&other.edge);
         self.suspicious = self.suspicious.saturating_add(other.suspicious);
+        self.open.add(other.open);
         other.trend.iter().for_each(|(period, counts)| self.add_to_trend(*period, *counts));
     }
 
@@ -207,6 +251,8 @@ impl Sum {
 
     fn figures(&self, window: &Window) -> Figures {
         let Edge { calls, failed, refused, .. } = self.edge;
+        // An async call may end in the window, and have begun before it.
+        let calls = calls.max(failed.saturating_add(refused));
         let in_period = |period| self.trend.get(&period).copied().unwrap_or_default();
         Figures {
             calls,
@@ -214,6 +260,7 @@ impl Sum {
             failed,
             refused,
             suspicious: self.suspicious,
+            open: self.open,
             p50_ms: self.edge.percentile_ms(0.5),
             p95_ms: self.edge.percentile_ms(0.95),
             p99_ms: self.edge.percentile_ms(0.99),

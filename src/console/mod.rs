@@ -7,8 +7,10 @@ mod history;
 mod losses;
 mod mesh;
 mod page;
+mod request;
 mod routes;
 mod sessions;
+mod tree;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -24,9 +26,10 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     config::{Limits, Settings},
     identity::Logins,
+    protocol::{Code, Problem},
     registry::{Record, Registry},
     sidecar::StopSignals,
-    store::Observer,
+    store::{Observer, StoreError},
     transport::{Listener, Patience, serve_http},
 };
 
@@ -110,10 +113,11 @@ impl Console {
             Ok(listed) => *records = listed,
             Err(why) => problems.push(format!("Cannot read the registry: {why:#}")),
         }
+        history.note_registered(records);
         problems.extend(losses::problem(records));
         if let Some(store) = &self.store {
             let read = in_time(async {
-                history.catch_up(store, records).await?;
+                history.catch_up(store).await?;
                 fullness.catch_up(store, history.agents.keys().cloned().collect()).await;
                 Ok(())
             });
@@ -128,6 +132,15 @@ impl Console {
         *fresh_until = Some(Instant::now() + (began.elapsed() * REST).clamp(FRESH_FOR, PATIENCE));
         reading
     }
+
+    fn store(&self) -> Result<&Observer, Problem> {
+        let detail = "calls and sessions are kept in Redis: start the console with --redis";
+        self.store.as_ref().ok_or_else(|| Problem::refusal(Code::StoreUnavailable, detail))
+    }
+}
+
+fn away(error: StoreError) -> Problem {
+    Problem::refusal(Code::StoreUnavailable, format!("cannot read the store: {error}"))
 }
 
 async fn in_time<T>(read: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

@@ -17,7 +17,7 @@ macro_rules! files {
 
 const FILES: &[(&str, &str)] = files! {
     "index.html" "console.css" "icon.svg" "app.js" "dom.js" "format.js" "graph.js" "layout.js"
-    "model.js" "panel.js" "sessions.js" "tables.js"
+    "model.js" "panel.js" "request.js" "sessions.js" "tables.js"
 };
 
 pub fn file(path: &str) -> Option<Response<Body>> {

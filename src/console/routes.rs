@@ -70,9 +70,9 @@ impl Console {
                 let turns = self.replay(&agent, query.required("scope")?, &id);
                 json_response(&json!({"turns": turns.await?}))
             }
+            "/api/request" => json_response(&self.request(query.required("id")?).await?),
             _ => {
-                let detail =
-                    "the console serves /, /api/mesh, /api/profile, /api/sessions and /api/replay";
+                let detail = "the console serves /, /api/mesh, /api/profile, /api/request, /api/sessions and /api/replay";
                 return Err(Problem::refusal(Code::NotFound, detail));
             }
         })

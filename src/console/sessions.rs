@@ -5,10 +5,10 @@ use std::cmp::Reverse;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
-use super::{Console, history::AT_ONCE};
+use super::{Console, away, history::AT_ONCE};
 use crate::{
     protocol::{AgentName, Code, Problem, SessionId, excerpt},
-    store::{INDEXED_SESSIONS, Observer, Recorded, StoreError, TranscribedTurn},
+    store::{INDEXED_SESSIONS, Recorded, TranscribedTurn},
 };
 
 /// As many as anyone would scroll through. Older ones are found by their id.
@@ -65,13 +65,4 @@ impl Console {
         }
         Ok(turns)
     }
-
-    fn store(&self) -> Result<&Observer, Problem> {
-        let detail = "sessions are kept in Redis: start the console with --redis";
-        self.store.as_ref().ok_or_else(|| Problem::refusal(Code::StoreUnavailable, detail))
-    }
-}
-
-fn away(error: StoreError) -> Problem {
-    Problem::refusal(Code::StoreUnavailable, format!("cannot read the store: {error}"))
 }

@@ -1,7 +1,13 @@
 //! The account of every inbound call and refusal: its metrics, and one JSON line with no payload,
 //! query or secret in it.
 
-use std::{borrow::Cow, io, net::SocketAddr, sync::Arc, time::SystemTime};
+use std::{
+    borrow::Cow,
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use http::{
     HeaderName, HeaderValue, Method, Request, Response, StatusCode, header, uri::PathAndQuery,
@@ -11,14 +17,14 @@ use tokio::time::Instant;
 
 use super::{Inbound, InboundCall};
 use crate::{
-    protocol::{AgentName, Code, Problem, delegation::Delegation, headers},
+    protocol::{
+        AgentName, Code, ContextId, Problem, TraceId, delegation::Delegation, headers,
+        lineage::Position,
+    },
     store::Details,
-    telemetry::{Direction, Suspicion, logs},
+    telemetry::{CALLER_LEFT, CallRecord, Direction, SLOW, Suspicion, logs},
     transport::Body,
 };
-
-/// nginx's status for a caller that left before the answer.
-const CALLER_LEFT: u16 = 499;
 
 /// Longer values are cut, so that a caller cannot flood the log.
 const LONGEST_VALUE: usize = 256;
@@ -34,12 +40,14 @@ pub struct Trail<'i> {
     given: [Option<HeaderValue>; 7],
     capability: Option<String>,
     delegation: Option<Arc<Delegation>>,
-    /// Set for a call that has a parent.
-    depth: Option<u16>,
+    /// Set once the caller is known to be one that may call.
+    admitted: Option<(Position, ContextId)>,
+    /// Whose session it is in.
+    scope: Option<String>,
     allowed: bool,
     dismissed: bool,
     status: u16,
-    error: Option<Code>,
+    problem: Option<Box<Problem>>,
     /// What the sidecar marked on the answer.
     replayed: bool,
     suspicious: Option<HeaderValue>,
@@ -155,11 +163,12 @@ impl<'i> Trail<'i> {
             given: headers::pick(request.headers(), &GIVEN).map(|value| value.cloned()),
             capability: None,
             delegation: None,
-            depth: None,
+            admitted: None,
+            scope: None,
             allowed: false,
             dismissed: false,
             status: CALLER_LEFT,
-            error: None,
+            problem: None,
             replayed: false,
             suspicious: None,
         }
@@ -167,7 +176,9 @@ impl<'i> Trail<'i> {
 
     pub fn admitted(&mut self, call: &InboundCall) {
         self.delegation.clone_from(&call.delegation);
-        self.depth = call.position.lineage.as_ref().map(|lineage| lineage.depth);
+        self.admitted = Some((call.position.clone(), call.context));
+        let [.., session, _] = &self.given;
+        self.scope = session.as_ref().map(|_| call.scope());
     }
 
     pub fn classified(&mut self, call: &InboundCall) {
@@ -186,7 +197,7 @@ impl<'i> Trail<'i> {
 
     pub fn end(mut self, response: &Response<Body>) {
         self.status = response.status().as_u16();
-        self.error = response.extensions().get::<Problem>().map(|problem| problem.code);
+        self.problem = response.extensions().get().cloned().map(Box::new);
         static MARKS: [HeaderName; 3] =
             [headers::REPLAYED, headers::SUSPICIOUS, headers::SESSION_ID];
         let [replayed, suspicious, opened] = headers::pick(response.headers(), &MARKS);
@@ -207,13 +218,8 @@ impl Drop for Trail<'_> {
         }
         let (took, status) =
             (self.started.elapsed(), StatusCode::from_u16(self.status).unwrap_or_default());
-        self.inbound.metrics.call(
-            Direction::Inbound,
-            self.caller.as_ref(),
-            status,
-            self.error,
-            took,
-        );
+        let error = self.problem.as_ref().map(|problem| problem.code);
+        self.inbound.metrics.call(Direction::Inbound, self.caller.as_ref(), status, error, took);
         let [caller_instance, intent, context_id, message_id, traceparent, session_id, user_agent] =
             self.given.each_ref().map(|value| value.as_ref().map(HeaderValue::as_bytes));
         let counted = self.delegation.as_deref().filter(|it| it.subject().is_some());
@@ -228,7 +234,7 @@ impl Drop for Trail<'_> {
             subject: subject.map(|subject| text(subject.as_bytes())),
             issuer: issuer.map(|issuer| text(issuer.as_bytes())),
             chain: self.delegation.as_ref().map(|delegation| &delegation.chain[..]),
-            depth: self.depth,
+            depth: self.admitted.as_ref().and_then(|(it, _)| Some(it.lineage.as_ref()?.depth)),
             method: self.method.as_str(),
             path: self.target.as_ref().map(|target| text(target.path().as_bytes())),
             capability: self.capability.as_deref(),
@@ -240,15 +246,41 @@ impl Drop for Trail<'_> {
             user_agent: user_agent.map(text),
             decision: if self.allowed { "allowed" } else { "refused" },
             status: self.status,
-            error: self.error,
+            error,
             replayed: self.replayed,
             suspicious: self.suspicious.as_ref().map(|value| text(value.as_bytes())),
             duration_ms: took.as_micros() as f64 / 1000.,
         };
         if let Some((caller, suspicion)) = self.caller.as_ref().zip(fields.suspicion()) {
-            self.inbound.metrics.suspicion(caller, suspicion);
+            self.inbound
+                .metrics
+                .suspicion(caller, Suspicion { scope: self.scope.clone(), ..suspicion });
         }
+        self.record(&fields, took);
         write(self.inbound, "call", fields);
+    }
+}
+
+impl Trail<'_> {
+    /// For the console's tree of a request.
+    fn record(&self, fields: &CallFields, took: Duration) {
+        let Some((position, context)) = &self.admitted else { return };
+        let journal = &self.inbound.metrics.journal;
+        let is_notable =
+            position.lineage.is_some() || took >= SLOW || journal.is_parent(position.id);
+        journal.add(self.status >= 400, is_notable, || {
+            let trace = fields.trace_id.as_ref().and_then(|id| TraceId::parse(id.as_bytes()));
+            let path =
+                || CallRecord::what(&self.method, fields.path.as_deref().unwrap_or_default());
+            let record = self.inbound.record(position, *context, trace, took);
+            CallRecord {
+                message: fields.message_id.as_deref().unwrap_or_default().to_owned(),
+                what: fields
+                    .capability
+                    .map_or_else(path, |name| text(name.as_bytes()).into_owned()),
+                ..record.ended(self.status, self.problem.as_deref())
+            }
+        });
     }
 }
 
@@ -263,6 +295,7 @@ impl CallFields<'_> {
             message_id: own(&self.message_id),
             trace_id: own(&self.trace_id),
             session_id: own(&self.session_id),
+            scope: None,
         })
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     protocol::{
         Problem, Traceparent, baggage,
         delegation::{Delegation, invalid},
-        headers,
+        headers, stateful,
         stop::Initiator,
         vouched::{Vouched, subject},
     },
@@ -80,6 +80,8 @@ impl Inbound {
 
     /// Enters the call in the table of those being served, and gives it its trace and its handle.
     pub(super) fn begin_delivery(&self, call: &mut InboundCall) -> Result<Delivery, Problem> {
+        let may_be_slow = call.capability().is_some_and(|capability| capability.long_running)
+            || (call.operation.key.is_some() && stateful::is_deferred(&call.headers));
         let fields = &mut call.headers;
         let given = fields.remove(headers::TRACE_ID);
         let trace = Traceparent::join(fields, given.as_ref());
@@ -89,7 +91,9 @@ impl Inbound {
             context: call.context,
             initiator: call.initiator.clone(),
             trace,
+            started: call.deadline - call.timeout,
             deadline: call.deadline,
+            may_be_slow,
             is_keyed: call.operation.key.is_some(),
             delegation: call.held.take(),
         });

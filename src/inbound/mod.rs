@@ -19,6 +19,7 @@ mod lookup;
 mod outcome;
 mod ownership;
 mod profile;
+mod report;
 mod routing;
 mod run;
 mod session;

@@ -17,6 +17,7 @@ use super::{
     Inbound, InboundCall,
     capture::{self, Capture, Shape},
     lookup, outcome,
+    report::Deferred,
 };
 use crate::{
     adapters::{self, Conclusion, Form},
@@ -140,7 +141,12 @@ impl Run {
         }
         let (cancelled, stop) = (self.reservation.keep_alive(), self.stop.clone());
         let run = async {
-            match self.deliver(call, is_async).await {
+            let deferred = is_async.then(|| Deferred::of(&call));
+            let result = self.deliver(call, is_async).await;
+            if let Some(call) = deferred.filter(|_| self.reply.is_sent()) {
+                self.inbound.report_end(&call, &result);
+            }
+            match result {
                 Ok(response) => self.answer(response).await,
                 Err(problem) => self.fail(problem).await,
             }

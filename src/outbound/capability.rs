@@ -44,7 +44,7 @@ impl Outbound {
         }
         let destination = match self.provider(&mut request).await {
             Ok(destination) => destination,
-            Err(problem) => return self.refuse(problem),
+            Err(problem) => return self.refuse_unrouted(&request, problem),
         };
         let provider = destination.agent.header();
         let mut response = self.call(destination, request).await;

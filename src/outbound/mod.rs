@@ -19,6 +19,7 @@ mod owner;
 mod pick;
 mod placement;
 mod plan;
+mod report;
 mod reserve;
 mod retry;
 mod routes;
@@ -35,8 +36,9 @@ use attempts::Attempts;
 pub use call::{Affinity, Destination, OutboundCall};
 use http::{HeaderValue, Request, Response};
 use options::CallOptions;
+use report::Followed;
 use retry::Failure;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout_at;
 pub use upstream::Upstream;
 
 use crate::{
@@ -44,10 +46,10 @@ use crate::{
     chain::{Chains, Parent},
     config::{Limits, RoutingSettings, Settings},
     identity::Identity,
-    protocol::{AgentName, Code, Delivered, Problem, headers, timeout},
+    protocol::{AgentName, Code, Delivered, Problem, timeout},
     registry::{Directory, Members},
     store::Store,
-    telemetry::{Direction, Metrics, Mishap, Span, Tracer},
+    telemetry::{Direction, Metrics, Span, Tracer},
     transport::{Body, Buffers, OpenCalls, Payload, Tunnel},
 };
 
@@ -123,25 +125,17 @@ impl Outbound {
         };
         let span = self.tracer.as_ref().and_then(begin);
         let (head, body) = request.into_parts();
-        let mut call = match OutboundCall::read(head, to, &self.name, &self.limits) {
-            Ok(call) => call,
+        let mut followed = match OutboundCall::read(head, to, &self.name, &self.limits) {
+            Ok(call) => Followed::new(self, call),
             Err(problem) => return Span::end_with(span, self.refuse(problem)),
         };
-        let result = self.carry(&mut call, body).await;
-        let mut response = answer::for_caller(&call, result);
-        if call.keeps_state {
-            Box::pin(self.end_turn(&call, &mut response)).await;
+        let result = self.carry(&mut followed.call, body).await;
+        let mut response = answer::for_caller(&followed.call, result);
+        if followed.call.keeps_state {
+            Box::pin(self.end_turn(&followed.call, &mut response)).await;
         }
-        self.count(call.exists.then_some(&call.to.agent), &response, call.started);
-        self.report_mishap(&call, &response);
-        classify::word_refusal(&call, Span::end_with(span, response))
-    }
-
-    /// Answers a request that named no agent, or was too malformed to become a call.
-    pub fn refuse(&self, problem: Problem) -> Response<Body> {
-        let response = problem.into_response();
-        self.count(None, &response, Instant::now());
-        response
+        followed.answered(&response);
+        classify::word_refusal(&followed.call, Span::end_with(span, response))
     }
 
     async fn carry(&self, call: &mut OutboundCall, body: Body) -> Result<Response<Body>, Problem> {
@@ -223,25 +217,5 @@ impl Outbound {
             Box::pin(self.before_retry(failure, &members, call, &mut attempts)).await?;
             members = self.directory.agent(&call.to.agent).await?;
         }
-    }
-
-    /// Tells the console why a call went wrong.
-    fn report_mishap(&self, call: &OutboundCall, response: &Response<Body>) {
-        if response.status().as_u16() >= 400 {
-            self.metrics.mishap(&Mishap {
-                to: &call.to.agent,
-                exists: call.exists,
-                status: response.status().as_u16(),
-                problem: response.extensions().get(),
-                path: call.to.target.path(),
-                instance: headers::text(response.headers(), &headers::INSTANCE),
-                trace_id: call.trace.header().to_str().unwrap_or_default(),
-            });
-        }
-    }
-
-    fn count(&self, peer: Option<&AgentName>, response: &Response<Body>, started: Instant) {
-        let error = response.extensions().get::<Problem>().map(|problem| problem.code);
-        self.metrics.call(Direction::Outbound, peer, response.status(), error, started.elapsed());
     }
 }

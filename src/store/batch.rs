@@ -85,6 +85,10 @@ pub enum Op {
         life: Duration,
     },
     List,
+    /// The items of a list that have one of these words in them. No word has a space.
+    Find {
+        words: Vec<String>,
+    },
     /// Gives the bytes that the store holds and its limit, or nothing. The key is not read.
     Memory,
     /// Puts a member in a sorted set, which keeps its `keep` highest scores.

@@ -10,7 +10,7 @@ use super::{
     batch::{Batch, Op},
     encode, millis, now_ms,
 };
-use crate::telemetry::Traffic;
+use crate::telemetry::{Records, Traffic};
 
 /// The console's longest window, and a little more.
 const LIFE: Duration = Duration::from_secs(330);
@@ -24,27 +24,36 @@ pub struct Report {
     pub since_ms: u64,
     pub until_ms: u64,
     pub traffic: Traffic,
+    /// It is the last of an instance that took calls.
+    #[serde(default)]
+    pub leaves: bool,
 }
 
 impl Report {
     /// The time that one list covers. Lists are numbered from the Unix epoch.
     pub const PERIOD_MS: u64 = 10_000;
+
+    /// Of the time that has just passed.
+    pub fn new(instance: &str, over: Duration, traffic: Traffic) -> Self {
+        let until_ms = now_ms();
+        let since_ms = until_ms.saturating_sub(millis(over));
+        Self { instance: instance.to_owned(), since_ms, until_ms, traffic, leaves: false }
+    }
 }
 
 impl Store {
-    /// One try: a count that is late is of no use.
-    pub async fn report(
-        &self,
-        instance: &str,
-        over: Duration,
-        traffic: Traffic,
-    ) -> Result<(), StoreError> {
-        let until_ms = now_ms();
-        let since_ms = until_ms.saturating_sub(millis(over));
-        let item = encode(&Report { instance: instance.to_owned(), since_ms, until_ms, traffic });
-        let key = self.key("edges", &(until_ms / Report::PERIOD_MS).to_string());
+    /// One write, if there is anything to tell, and one try: a count that is late is of no use.
+    pub async fn report(&self, report: Report, records: Records) -> Result<(), StoreError> {
         let mut batch = Batch::default();
-        batch.add(key, Op::Push { item, keep: MOST_REPORTS, life: LIFE });
-        self.run(batch).await.map(drop)
+        if report.leaves || !report.traffic.is_empty() {
+            let key = self.key("edges", &(report.until_ms / Report::PERIOD_MS).to_string());
+            batch.add(key, Op::Push { item: encode(&report), keep: MOST_REPORTS, life: LIFE });
+        }
+        self.keep_calls(&mut batch, &records);
+        drop(records);
+        if !batch.steps.is_empty() {
+            self.run(batch).await?;
+        }
+        Ok(())
     }
 }

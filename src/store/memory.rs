@@ -10,6 +10,7 @@ use std::{
 use bytes::Bytes;
 use bytesize::ByteSize;
 use futures_util::future::BoxFuture;
+use memchr::memmem;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -113,11 +114,12 @@ impl Keys {
             Op::Guard { test, .. } if self.holds(key, test) => return Reply::Done,
             Op::Guard { .. } | Op::Memory => return Reply::Nothing,
             Op::Get => return self.value(key).cloned().map_or(Reply::Nothing, Reply::Value),
-            Op::List => {
-                return Reply::List(match self.data(key) {
-                    Some(Data::List(items)) => items.iter().cloned().collect(),
-                    _ => Vec::new(),
-                });
+            Op::List => return Reply::List(self.items(key).cloned().collect()),
+            Op::Find { words } => {
+                let has =
+                    |item: &Bytes, word: &String| memmem::find(item, word.as_bytes()).is_some();
+                let found = self.items(key).filter(|item| words.iter().any(|word| has(item, word)));
+                return Reply::List(found.cloned().collect());
             }
             Op::Ranked { up_to, limit } => {
                 let ranks = self.ranks(key).into_iter().flatten();
@@ -146,9 +148,14 @@ impl Keys {
             Op::Keep { value, life, items: 0, .. } => {
                 return self.step(key, &Op::cache(value.clone(), *life));
             }
-            Op::Keep { value, life, items, .. } => {
-                return self
-                    .step(key, &Op::Push { item: value.clone(), keep: *items, life: *life });
+            Op::Keep { value, life, items, budget, .. } => {
+                let mut size = value.len() as u64;
+                let fit = self.items(key).rev().take_while(|item| {
+                    size += item.len() as u64;
+                    size <= *budget
+                });
+                let keep = (fit.count() + 1).min(*items);
+                return self.step(key, &Op::Push { item: value.clone(), keep, life: *life });
             }
             Op::Tally { name, until, life } => {
                 let member = Bytes::from([&b"1 "[..], name].concat());
@@ -237,6 +244,14 @@ impl Keys {
             Data::Value(value) => Some(value),
             _ => None,
         }
+    }
+
+    fn items(&self, key: &str) -> impl DoubleEndedIterator<Item = &Bytes> {
+        let items = match self.data(key) {
+            Some(Data::List(items)) => Some(items),
+            _ => None,
+        };
+        items.into_iter().flatten()
     }
 
     fn ranks(&self, key: &str) -> Option<&VecDeque<(u64, Bytes)>> {

@@ -1,4 +1,4 @@
-//! The console's view of the store: every agent's edge counts and replay records, and no writing.
+//! The console's view of the store: every agent's counts, calls and replay records, and no writing.
 
 use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc, time::Duration};
 
@@ -16,6 +16,7 @@ use super::{
 use crate::{
     config::{RedisLogin, StoreSettings},
     protocol::{AgentName, SessionId},
+    telemetry::CallRecord,
 };
 
 /// Keys looked at in one step of a scan: few enough that no keyed call waits long behind it.
@@ -90,6 +91,14 @@ impl Observer {
         Ok(replies.list(index).chunks_exact(2).filter_map(read).collect())
     }
 
+    pub async fn calls(
+        &self,
+        agent: &AgentName,
+        ids: &[String],
+    ) -> Result<Vec<CallRecord>, StoreError> {
+        Store::over(self.0.clone(), agent, None).calls(ids).await
+    }
+
     pub async fn usage(&self, agent: &AgentName) -> Result<Usage, StoreError> {
         Store::over(self.0.clone(), agent, None).usage().await
     }
@@ -119,7 +128,8 @@ mod tests {
         let [caller, shop]: [AgentName; 2] =
             ["demo/caller", "demo/shop"].map(|name| name.parse().unwrap());
         let store = Store::shared_memory(&shop);
-        store.for_agent(&caller).report("0", Duration::ZERO, Traffic::default()).await.unwrap();
+        let report = Report::new("0", Duration::ZERO, Traffic { unrecorded: 1, ..<_>::default() });
+        store.for_agent(&caller).report(report, <_>::default()).await.unwrap();
         let mut batch = Batch::default();
         for id in ["a", "b", "c"] {
             let turn =

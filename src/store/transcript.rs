@@ -8,7 +8,9 @@ use serde_json::Value;
 use super::{
     Answer, Store, StoreError, Turn,
     batch::{Batch, Op, Test},
-    decode, digest, encode, now_ms,
+    decode, digest, encode,
+    mask::{self, MASK},
+    now_ms,
 };
 use crate::protocol::{SessionId, headers::is_secret};
 
@@ -20,7 +22,6 @@ pub const INDEXED_SESSIONS: usize = 10_000;
 const PAYLOAD_LIMIT: usize = 16 << 10;
 const HEADER_VALUE_LIMIT: usize = 512;
 const KEPT_HEADERS: usize = 64;
-const MASK: &str = "***";
 
 /// What was said in one turn.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -58,16 +59,7 @@ struct Indexed<'s> {
 
 impl Transcript {
     pub fn new(method: &http::Method, target: &str, request: Message) -> Self {
-        let mask = |pair: &str| match pair.split_once('=') {
-            Some((name, _)) if is_secret(name) => format!("{name}={MASK}"),
-            _ => pair.to_owned(),
-        };
-        let mut target = match target.split_once('?') {
-            Some((path, query)) => {
-                format!("{path}?{}", query.split('&').map(mask).collect::<Vec<_>>().join("&"))
-            }
-            None => target.to_owned(),
-        };
+        let mut target = mask::in_urls(target);
         target.truncate(target.floor_char_boundary(HEADER_VALUE_LIMIT));
         Self { method: method.to_string(), target, request, response: None }
     }
@@ -78,13 +70,14 @@ impl Message {
         let masked = headers.iter().take(KEPT_HEADERS).map(|(name, value)| {
             let value = &value.as_bytes()[..value.len().min(HEADER_VALUE_LIMIT)];
             let secret = is_secret(name.as_str());
-            let value = if secret { MASK.into() } else { String::from_utf8_lossy(value) };
-            (name.to_string(), value.into_owned())
+            let value =
+                if secret { MASK.into() } else { mask::in_urls(&String::from_utf8_lossy(value)) };
+            (name.to_string(), value)
         });
         Self { headers: masked.collect(), ..Self::default() }
     }
 
-    /// Fields can be found only in JSON, so when some must be masked, nothing else is kept.
+    /// Credentials are always masked. The fields of `redact` can be found only in JSON, so with any, nothing else is kept.
     pub fn with_payload(self, body: &[u8], redact: &[String]) -> Self {
         let text = if redact.is_empty() {
             // One byte more than is kept tells that there was more.
@@ -98,8 +91,10 @@ impl Message {
                 json.to_string()
             })
         };
-        let Some(mut text) = text.filter(|text| !text.is_empty()) else { return self };
-        let truncated = text.len() > PAYLOAD_LIMIT;
+        let Some(text) = text.filter(|text| !text.is_empty()) else { return self };
+        let (whole, mut text) =
+            (text.len(), mask::in_payload(&text[..text.floor_char_boundary(PAYLOAD_LIMIT)]));
+        let truncated = whole.max(text.len()) > PAYLOAD_LIMIT;
         text.truncate(text.floor_char_boundary(PAYLOAD_LIMIT));
         Self { payload: Some(text), truncated, ..self }
     }

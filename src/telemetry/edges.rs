@@ -4,12 +4,15 @@
 use std::{
     collections::BTreeMap,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{AgentName, Code, Problem};
+use crate::protocol::{AgentName, Code, Problem, TraceId};
+
+/// nginx's status for a caller that left before the answer.
+pub const CALLER_LEFT: u16 = 499;
 
 /// Each doubling of time has this many buckets, so a percentile is right to within an eighth.
 const STEPS: u32 = 4;
@@ -19,7 +22,9 @@ const BUCKETS: usize = 31 * STEPS as usize;
 /// Names that nobody has are bounded apart, so that a flood of them hides no real agent.
 const MOST_MISSING: usize = 16;
 /// Of one edge. Calls with yet another cause are still counted.
-const MOST_CAUSES: usize = 8;
+const MOST_CAUSES: usize = 12;
+/// Of one status and code. Calls with yet another explanation or path count with the last.
+const MOST_VARIANTS: usize = 4;
 /// Between two reports. The rest are only counted.
 const MOST_SUSPICIONS: usize = 4;
 const MOST_CALLERS: usize = 256;
@@ -36,6 +41,24 @@ pub struct Traffic {
     pub suspicious: BTreeMap<AgentName, u64>,
     /// The first few of those.
     pub suspicions: Vec<Suspicion>,
+    /// Its calls to capabilities, for which no agent could be chosen.
+    #[serde(skip_serializing_if = "Edge::is_empty")]
+    pub unrouted: Edge,
+    /// The async calls to it that went wrong after their 202, by the caller, which counted them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub deferred: BTreeMap<AgentName, Edge>,
+    /// The calls that it has long owed an answer at the report's end, by their caller.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub open: BTreeMap<AgentName, Open>,
+    /// Calls that failed or were in a chain, and have no record.
+    pub unrecorded: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Open {
+    pub calls: u64,
+    pub oldest_ms: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -64,6 +87,10 @@ pub struct Cause {
     pub path: String,
     pub instance: Option<String>,
     pub trace_id: String,
+    /// In Unix milliseconds. An older sidecar leaves it out.
+    pub last_seen_ms: u64,
+    /// The caller had been answered with 202.
+    pub deferred: bool,
 }
 
 /// An answer that was marked as suspicious. It holds no part of the answer.
@@ -76,62 +103,60 @@ pub struct Suspicion {
     pub message_id: Option<String>,
     pub trace_id: Option<String>,
     pub session_id: Option<String>,
+    /// Whose session that is.
+    pub scope: Option<String>,
 }
 
 /// A call whose status was 400 or above.
 pub struct Mishap<'c> {
-    pub to: &'c AgentName,
-    /// Whether that agent is in the registry.
-    pub exists: bool,
+    pub peer: Peer<'c>,
     pub status: u16,
     pub problem: Option<&'c Problem>,
     pub path: &'c str,
     pub instance: Option<&'c str>,
-    pub trace_id: &'c str,
+    pub trace: Option<TraceId>,
+}
+
+/// The other end of a call.
+#[derive(Clone, Copy)]
+pub enum Peer<'c> {
+    Called(&'c AgentName),
+    /// Called, and not in the registry.
+    Missing(&'c AgentName),
+    /// No agent could be chosen for a capability.
+    Nobody,
+    /// Of an async call.
+    Caller(&'c AgentName),
 }
 
 impl Traffic {
     pub fn is_empty(&self) -> bool {
-        self.edges.is_empty() && self.suspicious.is_empty()
+        *self == Self::default()
     }
 
     pub(super) fn record_failure(&mut self, mishap: &Mishap) {
         // Until a report is taken, only the edges to missing agents have calls.
         let missing = || self.edges.values().filter(|edge| edge.calls > 0).count();
-        if !mishap.exists && !self.edges.contains_key(mishap.to) && missing() >= MOST_MISSING {
-            return;
+        let edge = match mishap.peer {
+            Peer::Missing(to) if !self.edges.contains_key(to) && missing() >= MOST_MISSING => None,
+            Peer::Called(to) | Peer::Missing(to) => Some(self.edges.entry(to.clone()).or_default()),
+            Peer::Nobody => Some(&mut self.unrouted),
+            Peer::Caller(caller) => of_caller(&mut self.deferred, caller),
+        };
+        if let Some(edge) = edge {
+            edge.record(mishap);
         }
-        let code = mishap.problem.map(|problem| problem.code);
-        // These are 4xx, but no fault of the request.
-        let failed = mishap.status >= 500
-            || matches!(
-                code,
-                Some(Code::AgentNotFound | Code::SignatureInvalid | Code::OutcomeUnknown)
-            );
-        let edge = self.edges.entry(mishap.to.clone()).or_default();
-        edge.calls += u64::from(!mishap.exists);
-        edge.failed += u64::from(failed);
-        edge.refused += u64::from(!failed);
-        let code = code.map(Code::as_str);
-        if let Some(cause) = edge.cause(mishap.status, code) {
-            cause.calls += 1;
-        } else if edge.causes.len() < MOST_CAUSES {
-            edge.causes.push(Cause {
-                status: mishap.status,
-                code: code.map(str::to_owned),
-                failed,
-                calls: 1,
-                detail: mishap.problem.map(|problem| cut(&problem.detail)),
-                path: cut(mishap.path),
-                instance: mishap.instance.map(cut),
-                trace_id: cut(mishap.trace_id),
-            });
+    }
+
+    pub(super) fn record_open(&mut self, caller: &AgentName, age: Duration) {
+        if let Some(open) = of_caller(&mut self.open, caller) {
+            open.add(Open { calls: 1, oldest_ms: age.as_millis() as u64 });
         }
     }
 
     pub(super) fn record_suspicion(&mut self, caller: &AgentName, suspicion: Suspicion) {
-        if self.suspicious.len() < MOST_CALLERS || self.suspicious.contains_key(caller) {
-            *self.suspicious.entry(caller.clone()).or_default() += 1;
+        if let Some(count) = of_caller(&mut self.suspicious, caller) {
+            *count += 1;
         }
         if self.suspicions.len() < MOST_SUSPICIONS {
             self.suspicions.push(suspicion);
@@ -139,8 +164,53 @@ impl Traffic {
     }
 }
 
+impl Open {
+    pub fn add(&mut self, other: Self) {
+        self.calls = self.calls.saturating_add(other.calls);
+        self.oldest_ms = self.oldest_ms.max(other.oldest_ms);
+    }
+}
+
 impl Edge {
-    /// Adds a later count, whose examples replace the earlier ones. It may come from any sidecar,
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    fn record(&mut self, mishap: &Mishap) {
+        let Mishap { peer, status, problem, .. } = *mishap;
+        let code = problem.map(|problem| problem.code);
+        // These are 4xx, but no fault of the request.
+        let failed = status >= CALLER_LEFT
+            || matches!(
+                (code, peer),
+                (Some(Code::AgentNotFound | Code::SignatureInvalid | Code::OutcomeUnknown), _)
+                    | (Some(Code::CapabilityNotFound), Peer::Nobody)
+            );
+        self.calls += u64::from(matches!(peer, Peer::Missing(_) | Peer::Nobody));
+        self.failed += u64::from(failed);
+        self.refused += u64::from(!failed);
+        let (code, deferred) = (code.map(Code::as_str), matches!(peer, Peer::Caller(_)));
+        let (detail, path) = (problem.map(|problem| cut(&problem.detail)), cut(mishap.path));
+        let last_seen_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        if let Some(cause) = self.cause((status, code, deferred), detail.unwrap_or(path)) {
+            (cause.calls, cause.last_seen_ms) = (cause.calls + 1, last_seen_ms);
+        } else if self.causes.len() < MOST_CAUSES {
+            self.causes.push(Cause {
+                status,
+                code: code.map(str::to_owned),
+                failed,
+                calls: 1,
+                detail: detail.map(str::to_owned),
+                path: path.to_owned(),
+                instance: mishap.instance.map(|instance| cut(instance).to_owned()),
+                trace_id: mishap.trace.map(|trace| trace.to_string()).unwrap_or_default(),
+                last_seen_ms,
+                deferred,
+            });
+        }
+    }
+
+    /// Adds a later count, and keeps the latest example of each cause. It may come from any sidecar,
     /// so no figure in it can overflow a sum.
     pub fn add(&mut self, later: &Self) {
         self.calls = self.calls.saturating_add(later.calls);
@@ -153,8 +223,10 @@ impl Edge {
             }
         }
         for new in &later.causes {
-            if let Some(cause) = self.cause(new.status, new.code.as_deref()) {
-                *cause = Cause { calls: cause.calls.saturating_add(new.calls), ..new.clone() };
+            if let Some(cause) = self.cause(new.kind(), new.text()) {
+                let calls = cause.calls.saturating_add(new.calls);
+                let latest = if new.last_seen_ms >= cause.last_seen_ms { new } else { &*cause };
+                *cause = Cause { calls, ..latest.clone() };
             } else if self.causes.len() < MOST_CAUSES {
                 self.causes.push(new.clone());
             }
@@ -174,9 +246,41 @@ impl Edge {
         Some(f64::from(doubling).exp2() * middle / 1000.)
     }
 
-    fn cause(&mut self, status: u16, code: Option<&str>) -> Option<&mut Cause> {
-        self.causes.iter_mut().find(|cause| cause.status == status && cause.code.as_deref() == code)
+    fn cause(&mut self, kind: (u16, Option<&str>, bool), text: &str) -> Option<&mut Cause> {
+        let is_full = self.causes.len() >= MOST_CAUSES;
+        let (mut variants, mut last) = (0, None);
+        for cause in self.causes.iter_mut().filter(|cause| cause.kind() == kind) {
+            if wording(cause.text()).eq(wording(text)) {
+                return Some(cause);
+            }
+            (variants, last) = (variants + 1, Some(cause));
+        }
+        last.filter(|_| is_full || variants >= MOST_VARIANTS)
     }
+}
+
+impl Cause {
+    fn kind(&self) -> (u16, Option<&str>, bool) {
+        (self.status, self.code.as_deref(), self.deferred)
+    }
+
+    /// What tells two causes of one kind apart: the sidecar's explanation, or else the path.
+    fn text(&self) -> &str {
+        self.detail.as_deref().unwrap_or(&self.path)
+    }
+}
+
+/// Without the words that have a digit, which are ids, times and addresses.
+fn wording(text: &str) -> impl Iterator<Item = &str> {
+    text.split([' ', '/']).filter(|word| !word.bytes().any(|byte| byte.is_ascii_digit()))
+}
+
+fn of_caller<'m, V: Default>(
+    map: &'m mut BTreeMap<AgentName, V>,
+    caller: &AgentName,
+) -> Option<&'m mut V> {
+    (map.len() < MOST_CALLERS || map.contains_key(caller))
+        .then(|| map.entry(caller.clone()).or_default())
 }
 
 /// How long the calls to one agent took, since they were last taken.
@@ -201,8 +305,8 @@ impl Latencies {
     }
 }
 
-fn cut(text: &str) -> String {
-    text[..text.floor_char_boundary(LONGEST_TEXT)].to_owned()
+pub(super) fn cut(text: &str) -> &str {
+    &text[..text.floor_char_boundary(LONGEST_TEXT)]
 }
 
 #[cfg(test)]
@@ -214,8 +318,20 @@ mod tests {
     fn record(traffic: &mut Traffic, to: &str, exists: bool, status: u16, code: Option<Code>) {
         let problem = code.map(|code| Problem::refusal(code, "語".repeat(LONGEST_TEXT)));
         let (to, problem) = (&to.parse().unwrap(), problem.as_ref());
-        let (path, instance, trace_id) = ("/", None, "");
-        traffic.record_failure(&Mishap { to, exists, status, problem, path, instance, trace_id });
+        let peer = if exists { Peer::Called(to) } else { Peer::Missing(to) };
+        let (path, instance, trace) = ("/", None, None);
+        traffic.record_failure(&Mishap { peer, status, problem, path, instance, trace });
+    }
+
+    #[test]
+    fn causes_differ_by_their_words_and_not_by_their_ids() {
+        let mut edge = Edge::default();
+        for path in ["/order/17", "/refund", "/order/a2f", "/a", "/b", "/c", "/d"] {
+            let (peer, problem, instance, trace) = (Peer::Nobody, None, None, None);
+            edge.record(&Mishap { peer, status: 403, problem, path, instance, trace });
+        }
+        let causes = Vec::from_iter(edge.causes.iter().map(|it| (it.path.as_str(), it.calls)));
+        assert_eq!(causes, [("/order/17", 2), ("/refund", 1), ("/a", 1), ("/b", 3)]);
     }
 
     #[test]
@@ -230,7 +346,7 @@ mod tests {
         assert_eq!(traffic.edges.len(), MOST_MISSING + 1);
         let [real, typo] =
             ["demo/real", "demo/typo0"].map(|to| &traffic.edges[&to.parse().unwrap()]);
-        assert_eq!((real.refused, real.failed, real.causes.len()), (100, 20, MOST_CAUSES));
+        assert_eq!((real.refused, real.failed, real.causes.len()), (99, 21, MOST_CAUSES));
         assert_eq!((typo.calls, typo.failed), (1, 1));
         assert!(typo.causes[0].detail.as_ref().unwrap().len() <= LONGEST_TEXT);
     }

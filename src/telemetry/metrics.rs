@@ -12,7 +12,10 @@ use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use parking_lot::{Mutex, RwLock};
 
-use super::edges::{Latencies, Mishap, Suspicion, Traffic};
+use super::{
+    edges::{Latencies, Mishap, Peer, Suspicion, Traffic},
+    journal::Journal,
+};
 use crate::protocol::{AgentName, Code};
 
 /// Peers past this many, in each direction, share the label `other`.
@@ -49,6 +52,7 @@ pub struct Metrics {
     peers: [RwLock<HashMap<String, Arc<PeerSeries>>>; 2],
     /// What has gone wrong since the last report to the console.
     trouble: Mutex<Traffic>,
+    pub journal: Journal,
 }
 
 struct PeerSeries {
@@ -70,6 +74,7 @@ impl Metrics {
             recorder: builder.build_recorder(),
             peers: Default::default(),
             trouble: Mutex::default(),
+            journal: Journal::new(),
         });
         let weak = Arc::downgrade(&metrics);
         tokio::spawn(async move {
@@ -118,11 +123,14 @@ impl Metrics {
     /// Records why a call that has just been counted went wrong.
     pub fn mishap(&self, mishap: &Mishap) {
         // A peer past the bound has no count of its calls to set this against.
-        let counted =
-            || self.peers[Direction::Outbound as usize].read().contains_key(mishap.to.as_str());
-        if !mishap.exists || counted() {
+        let peers = &self.peers[Direction::Outbound as usize];
+        if !matches!(mishap.peer, Peer::Called(to) if !peers.read().contains_key(to.as_str())) {
             self.trouble.lock().record_failure(mishap);
         }
+    }
+
+    pub fn long_open(&self, caller: &AgentName, age: Duration) {
+        self.trouble.lock().record_open(caller, age);
     }
 
     pub fn suspicion(&self, caller: &AgentName, suspicion: Suspicion) {

@@ -7,6 +7,7 @@ import itertools
 import os
 import shutil
 import sys
+from collections.abc import Callable
 
 from playwright.sync_api import Page, expect, sync_playwright
 
@@ -127,7 +128,8 @@ def large(page: Page, culprit: str) -> None:
     look(page, "large-agents")
 
 
-def main(case: str, url: str, text: str) -> None:
+def main(cases: list[Callable[[Page, str], None]]) -> None:
+    case, url, text = sys.argv[1:]
     chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
     assert chromium, "chromium is not on PATH: `make test` installs it"
     faults = []
@@ -148,10 +150,10 @@ def main(case: str, url: str, text: str) -> None:
         page.on("request", lambda sent: sent.url.startswith(f"{url}/") or faults.append(sent.url))
         try:
             page.goto(url)
-            {"markup": markup, "token": token, "large": large}[case](page, text)
+            {each.__name__: each for each in cases}[case](page, text)
         finally:
             assert not faults, faults
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main([markup, token, large])

@@ -5,16 +5,23 @@ import { clock, count, duration, figure, percent, rate, trend } from './format.j
 import { graph, steer } from './graph.js';
 import { isFailing, isRefusing, judge } from './model.js';
 import { panel } from './panel.js';
+import { request } from './request.js';
 import { sessions } from './sessions.js';
 import { agents, suspicious } from './tables.js';
 
 const REFRESH_MS = 2000;
+/** With no answer for this long, the page says that what it shows is old. */
+const LATE_MS = 5000;
+/** A search reads much of the store, so it is repeated only after this many times as long as it took. */
+const REST = 10;
 /** Longer than the server waits for both of its stores. */
 const PATIENCE_MS = 30_000;
+const SEARCHES = { sessions: 'Session id', request: 'Context id or trace id' };
+const REQUEST_ID = /^[0-9a-f][0-9a-f-]{31,54}$/i;
 const WINDOWS = [['1 min', '60'], ['5 min', '300']];
 
 const element = (id) => document.getElementById(id);
-const search = () => element('search').value.trim();
+const search = () => (place().q ?? '').trim();
 const windowOf = (at) => (at.window === '60' ? '60' : '300');
 
 let mesh = null;
@@ -32,6 +39,7 @@ function known(route, query) {
 async function ask(route, query) {
   const [url, token] = [address(route, query), sessionStorage.getItem('token')];
   const headers = token ? { Authorization: `Bearer ${token.replace(/[^!-~]/g, '?')}` } : {};
+  const began = Date.now();
   let answer;
   try {
     const response = await fetch(url, { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
@@ -44,35 +52,41 @@ async function ask(route, query) {
   } catch {
     answer = { problem: 'The console’s server does not answer. If its port is forwarded, forward it again.' };
   }
-  answers.set(route, { url, answer });
+  answers.set(route, { url, answer, due: Date.now() + REST * (Date.now() - began) });
   return answer;
 }
+
+const isDue = (route, query) => !known(route, query) || Date.now() >= answers.get(route).due;
 
 const sessionsQuery = (at) => ({ agent: at.agent, id: search() || (!at.scope && at.id) });
 
 /** The session that the address names, else the first in the list. */
 function chosenSession(at) {
-  if (at.scope && !search()) return { agent: at.of, scope: at.scope, id: at.id };
-  const listed = known('sessions', sessionsQuery(at))?.sessions ?? [];
-  const found = listed.find(({ agent, scope }) => agent === at.of && scope === at.scope) ?? listed[0];
+  if (at.scope) return { agent: at.of, scope: at.scope, id: at.id };
+  const [found] = known('sessions', sessionsQuery(at))?.sessions ?? [];
   return found && { agent: found.agent, scope: found.scope, id: found.session_id };
 }
 
 async function refresh() {
-  const at = place();
+  const [at, asked] = [place(), location.hash];
+  const late = setTimeout(() => {
+    lost = 'The console’s server is slow to answer, or one of its stores is. This is what it last knew.';
+    draw();
+  }, LATE_MS);
   const answer = await ask('mesh', { window: windowOf(at) });
+  clearTimeout(late);
   lost = answer.problem;
   if (!lost) mesh = judge(answer);
   if (at.view === 'sessions') {
-    const query = sessionsQuery(at);
-    // Finding a session by its id reads every index, so it is not repeated.
-    if (!query.id || !known('sessions', query)?.sessions) await ask('sessions', query);
+    if (isDue('sessions', sessionsQuery(at))) await ask('sessions', sessionsQuery(at));
     const chosen = chosenSession(at);
     if (chosen) await ask('replay', chosen);
     // The newest session is only the first choice: one that opens later must not replace it.
-    if (chosen && !at.id && !search() && place().view === 'sessions' && !place().id) {
-      history.replaceState(null, '', link({ ...place(), of: chosen.agent, scope: chosen.scope, id: chosen.id }));
+    if (chosen && !at.scope && location.hash === asked) {
+      history.replaceState(null, '', link({ ...at, of: chosen.agent, scope: chosen.scope, id: chosen.id }));
     }
+  } else if (at.view === 'request') {
+    if (search() && isDue('request', { id: search() })) await ask('request', { id: search() });
   } else if (at.agent) {
     await ask('profile', { agent: at.agent });
   }
@@ -83,12 +97,14 @@ function draw() {
   const at = place();
   const tab = (view, label, number) =>
     html('a', { href: link({ view }), 'aria-current': (at.view ?? null) === view }, label, number > 0 && html('span.badge.warn', count(number)));
-  show(element('tabs'), tab(null, 'Topology'), tab('agents', 'Agents'), tab('suspicious', 'Suspicious', mesh?.total.suspicious), tab('sessions', 'Sessions'));
-  element('search').placeholder = at.view === 'sessions' ? 'Session id' : 'Agent, instance or capability';
+  show(element('tabs'), tab(null, 'Topology'), tab('agents', 'Agents'), tab('suspicious', 'Suspicious', mesh?.total.suspicious), tab('request', 'Request'), tab('sessions', 'Sessions'));
+  element('search').placeholder = Object.hasOwn(SEARCHES, at.view) ? SEARCHES[at.view] : 'Agent, capability, context or trace id';
+  if (element('search').value !== (at.q ?? '')) element('search').value = at.q ?? '';
+  const problems = lost ? [lost] : mesh?.problems ?? [];
   show(element('clock'),
     choices(WINDOWS.map(([label, window]) => [label, link({ ...at, window }), window === windowOf(at)])),
-    mesh && html('span.dot', { class: lost ? 'bad' : 'good' }, `${lost ? 'As of' : 'Live'} ${clock(mesh.now_ms)}`));
-  show(element('problems'), element('login').open ? [] : (lost ? [lost] : mesh?.problems ?? []).map((text) => html('p', text)));
+    mesh && html('span.dot', { class: lost ? 'bad' : problems.length > 0 ? 'warn' : 'good' }, `${lost ? 'As of' : 'Live'} ${clock(mesh.now_ms)}`));
+  show(element('problems'), element('login').open ? [] : problems.map((text) => html('p', text)));
   if (!mesh) return show(element('view'), !lost && empty('Reading the mesh…'));
   show(element('summary'), summary());
   show(element('store'), mesh.store && html('p', mesh.store));
@@ -112,12 +128,14 @@ function view(at) {
       return agents(mesh, search());
     case 'suspicious':
       return suspicious(mesh, search());
+    case 'request':
+      return request(known('request', { id: search() }), search(), mesh);
     case 'sessions': {
       const chosen = chosenSession(at);
       return sessions(known('sessions', sessionsQuery(at)), chosen, chosen && known('replay', chosen), at, mesh.now_ms);
     }
     default:
-      return [graph(mesh, at, search(), space), panel(mesh, at, known('profile', { agent: at.agent })?.profile)];
+      return [graph(mesh, at, search(), space), panel(lost ? { ...mesh, problems: [lost] } : mesh, at, known('profile', { agent: at.agent })?.profile)];
   }
 }
 
@@ -148,24 +166,16 @@ function changed() {
   wake();
 }
 
-let viewed = place().view;
-addEventListener('hashchange', () => {
-  if (viewed !== place().view) element('search').value = '';
-  viewed = place().view;
-  changed();
-});
+addEventListener('hashchange', changed);
 addEventListener('resize', draw);
 document.addEventListener('visibilitychange', changed);
 element('search').addEventListener('input', () => {
-  const at = place();
-  if (!at.view && at.agent) history.replaceState(null, '', link({}));
-  if (at.view === 'sessions') changed();
+  const [at, q] = [place(), element('search').value || null];
+  // A search replaces what was chosen. A session's id may look like a context's.
+  const view = at.view !== 'sessions' && REQUEST_ID.test(q?.trim()) ? 'request' : at.view;
+  history.replaceState(null, '', link({ view, only: at.only, agent: view === 'sessions' ? at.agent : null, q }));
+  if (Object.hasOwn(SEARCHES, view)) changed();
   else draw();
-});
-element('view').addEventListener('click', (event) => {
-  if (!event.target.closest('.tools a')) return;
-  element('search').value = '';
-  draw();
 });
 element('login').addEventListener('submit', (event) => {
   event.preventDefault();

@@ -20,19 +20,25 @@ export const svg = builder((tag) => document.createElementNS('http://www.w3.org/
 
 /**
  * Gives `parent` these children, changing only what differs, so that focus, selected text and
- * scrolling survive a refresh. An element whose `data-key` has changed is replaced.
+ * scrolling survive a refresh. An element follows its `data-key`, or a link its address, to a new place.
  */
 export function show(parent, ...children) {
-  const wanted = children.flat(Infinity).filter(isShown);
-  const present = [...parent.childNodes];
-  present.slice(wanted.length).forEach((node) => node.remove());
-  wanted.forEach((node, at) => (present[at] ? update(present[at], node) : parent.append(node)));
+  const keyOf = (node) => `${node.namespaceURI} ${node.nodeName} ${node.dataset?.key ?? node.getAttribute?.('href')}`;
+  const spare = new Map([...parent.childNodes].map((node) => [keyOf(node), []]));
+  parent.childNodes.forEach((node) => spare.get(keyOf(node)).push(node));
+  const nodes = children.flat(Infinity).filter(isShown).map((next) => update(spare.get(keyOf(next))?.shift(), next));
+  [...spare.values()].flat().forEach((node) => node.remove());
+  let cursor = parent.firstChild;
+  for (const node of nodes) {
+    // Moving an element takes its focus away, so the others move around that one.
+    if (node === cursor || node.contains(document.activeElement)) cursor = node.nextSibling;
+    else parent.insertBefore(node, cursor);
+  }
 }
 
 function update(old, next) {
-  if (old.nodeName !== next.nodeName || old.namespaceURI !== next.namespaceURI || old.dataset?.key !== next.dataset?.key) {
-    old.replaceWith(next);
-  } else if (old.nodeType === Node.TEXT_NODE) {
+  if (!old) return next;
+  if (old.nodeType === Node.TEXT_NODE) {
     if (old.data !== next.data) old.data = next.data;
   } else {
     for (const name of old.getAttributeNames()) {
@@ -44,6 +50,7 @@ function update(old, next) {
     }
     show(old, [...next.childNodes]);
   }
+  return old;
 }
 
 /** What is being looked at lives in the address, so any view can be linked to. */
@@ -57,16 +64,18 @@ export function link(to) {
 
 export const agentLink = (name) => html('a.name', { href: link({ agent: name }) }, name);
 
+export const requestLink = (id) => html('a.code', { href: link({ view: 'request', q: id }) }, id);
+
 export const empty = (title, ...text) => html('div.empty', html('h2', title), html('p', text));
 
 /** A row of links, one of which is the current choice: [label, href, isCurrent]. */
 export const choices = (options) =>
   html('div.choices', options.map(([label, href, current]) => html('a', { href, 'aria-current': current }, label)));
 
-/** A heading that begins with `>` is that of a column of numbers. */
-export function table(headings, rows) {
+/** A heading that begins with `>` is that of a column of numbers. Each item is a row, of `cellsOf` it. */
+export function table(headings, items, keyOf, cellsOf) {
   const align = (at) => ({ class: headings[at].startsWith('>') && 'number' });
   return html('table',
     html('thead', html('tr', headings.map((heading, at) => html('th', align(at), heading.replace(/^>/, ''))))),
-    html('tbody', rows.map((cells) => html('tr', cells.map((cell, at) => html('td', align(at), cell))))));
+    html('tbody', items.map((item) => html('tr', { 'data-key': keyOf(item) }, cellsOf(item).map((cell, at) => html('td', align(at), cell))))));
 }

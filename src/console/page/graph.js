@@ -2,8 +2,8 @@
 
 import { choices, empty, html, link, svg } from './dom.js';
 import { clip, duration, percent, plural, rate } from './format.js';
-import { layOut } from './layout.js';
-import { isFailing, isRefusing, matches, readiness, worstFirst } from './model.js';
+import { SHORT_NAMESPACE, layOut, linesOf } from './layout.js';
+import { isFailing, isRefusing, isStuck, matches, readiness, worstFirst } from './model.js';
 
 /** In a mesh with more agents than this, choosing one shows only its neighbours. */
 const SMALL_MESH = 12;
@@ -49,8 +49,8 @@ export function graph(mesh, at, search, space) {
       svg('g.camera', { transform: cameraTransform() }, svg('g', { transform: fit },
         // Bottom to top: what is well, then what is not.
         [true, false].map((well) => [
-          svg('g', routed.filter(({ level }) => (level === 'good') === well).reverse().map((edge) => arrow(edge, at))),
-          svg('g', agents.filter(({ level }) => (level === 'good') === well).map((agent) => node(agent, agent.name === chosen, mixed, at))),
+          routed.filter(({ level }) => (level === 'good') === well).reverse().map((edge) => arrow(edge, at)),
+          agents.filter(({ level }) => (level === 'good') === well).map((agent) => node(agent, agent.name === chosen, mixed, at)),
         ]),
         svg('g', labels))))));
 }
@@ -87,17 +87,20 @@ const legend = () => html('div.legend', html('i.muted', 'edges: rate · P95'),
 function node(agent, chosen, mixed, at) {
   const { x, y, width, height } = drawn.boxes.get(agent.name);
   const absent = agent.instances.length === 0;
+  const below = agent.namespace.length > SHORT_NAMESPACE ? [...linesOf(agent.namespace), readiness(agent)] : [`${agent.namespace} · ${readiness(agent)}`];
+  const id = linesOf(agent.id);
   const text = drawn.dense
     ? [svg('text.id', { x: 15, y: 12.7 }, mixed && svg('tspan', `${clip(agent.namespace, Math.max(5, 17 - agent.id.length))}/`), clip(agent.id, mixed ? 12 : 18))]
     : [
-      svg('text.id', { x: 26, y: 23 }, clip(agent.id, 16)),
-      svg('text.sub', { x: 12, y: 42 }, `${clip(agent.namespace, 22 - readiness(agent).length)} · ${readiness(agent)}`),
+      id.map((line, row) => svg('text.id', { x: 26, y: 23 + 16 * row }, line)),
+      below.map((line, row) => svg('text.sub', { x: 12, y: 26 + 16 * (id.length + row) }, line)),
     ];
   const attributes = {
-    href: link({ agent: chosen && !at.from ? null : agent.name, only: at.only }),
+    href: link({ agent: chosen && !at.from ? null : agent.name, only: at.only, q: at.q }),
     class: [agent.level, absent && 'absent', chosen && 'chosen'].filter(Boolean).join(' '),
     transform: `translate(${x} ${y - height / 2})`,
     'data-agent': agent.name,
+    'data-key': agent.name,
   };
   return svg('a.node', attributes,
     svg('title', [agent.name, readiness(agent), ...agent.findings].join('\n')),
@@ -109,13 +112,14 @@ function node(agent, chosen, mixed, at) {
 function trouble(edge) {
   if (isFailing(edge)) return `${percent(edge.failed, edge.calls)} failed`;
   if (isRefusing(edge)) return `${percent(edge.refused, edge.calls)} refused`;
+  if (isStuck(edge)) return `${edge.open.calls} unanswered`;
   return edge.suspicious > 0 ? `${edge.suspicious} suspicious` : null;
 }
 
 const pace = (edge) => `${rate(edge.rate)} · ${duration(edge.p95_ms)}`;
 
 const edgeAttributes = (edge, at) => ({
-  href: link({ agent: edge.to, from: edge.from, only: at.only }),
+  href: link({ agent: edge.to, from: edge.from, only: at.only, q: at.q }),
   class: [edge.level, edge.aside && 'aside', [edge.from, edge.to].includes(pointed) && 'lit'].filter(Boolean).join(' '),
   'data-from': edge.from,
   'data-to': edge.to,

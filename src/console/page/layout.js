@@ -5,6 +5,8 @@
 const MOST_ROOMY = { agents: 28, edges: 48 };
 
 const ROOMY = { width: 164, height: 54, across: 128, down: 26 };
+/** A roomy box grows to hold this many letters in a line, and then takes more lines. */
+const LINE = { letters: 24, fit: 16, letter: 8.4, height: 16 };
 const DENSE = { width: 128, height: 18, across: 22, down: 5 };
 /** The room that an edge takes in a column which it only crosses. */
 const LANE = 10;
@@ -17,7 +19,7 @@ const SWEEPS = 8;
 /** Gives `boxes` by name, a list of `points` for each edge, and the size of the whole. */
 export function layOut(names, edges, aspect) {
   const dense = names.length > MOST_ROOMY.agents || edges.length > MOST_ROOMY.edges;
-  const size = dense ? DENSE : ROOMY;
+  const size = dense ? DENSE : roomFor(names);
   const boxes = new Map(names.map((name) => [name, { ...size, namespace: name.split('/')[0], before: [], after: [], sides: [[], []] }]));
   const chains = edges.map(({ from, to }) => [boxes.get(from), boxes.get(to)]);
   const forward = pointForward([...boxes.values()], chains);
@@ -35,7 +37,7 @@ export function layOut(names, edges, aspect) {
   const layers = untangle(columns.filter(Boolean));
   const alone = [...boxes.values()].filter((box) => !linked.has(box));
   if (dense) pack([...layers, alone], aspect);
-  else spread(layers, alone, aspect);
+  else spread(layers, alone, aspect, size);
 
   const all = [...layers.flat(), ...alone];
   const top = Math.min(...all.map((box) => box.y - box.height / 2));
@@ -43,6 +45,18 @@ export function layOut(names, edges, aspect) {
   const width = Math.max(...all.map((box) => box.x)) + size.width;
   const height = Math.max(...all.map((box) => box.y + box.height / 2));
   return { dense, boxes, routes: route(chains, size), width, height };
+}
+
+/** Breaks a name into the lines of a roomy box, after a hyphen or a dot if there is one. */
+export const linesOf = (text) => text.match(new RegExp(`.{1,${LINE.letters}}$|.{8,${LINE.letters - 1}}[-.]|.{${LINE.letters}}`, 'g'));
+
+/** A namespace that is longer than this has lines of its own. */
+export const SHORT_NAMESPACE = 10;
+
+function roomFor(names) {
+  const lines = names.map((name) => name.split('/')).map(([namespace, id]) => [...linesOf(id), ...(namespace.length > SHORT_NAMESPACE ? linesOf(namespace) : [])]);
+  const [letters, rows] = [Math.max(LINE.fit, ...lines.flat().map((line) => line.length)), Math.max(...lines.map((own) => own.length))];
+  return { ...ROOMY, width: ROOMY.width + (letters - LINE.fit) * LINE.letter, height: ROOMY.height + (rows - 1) * LINE.height };
 }
 
 /** Turns round the edges that close a cycle, and gives each box its `layer`. */
@@ -90,8 +104,8 @@ function untangle(layers) {
 }
 
 /** A column for each layer, and each box as level with its neighbours as the others allow. */
-function spread(layers, alone, aspect) {
-  const pitch = ROOMY.width + ROOMY.across;
+function spread(layers, alone, aspect, size) {
+  const pitch = size.width + size.across;
   layers.forEach((layer, at) => layer.forEach((box) => Object.assign(box, { x: at * pitch, y: 0 })));
   for (let sweep = 0; sweep < 3 * SWEEPS; sweep++) {
     for (const layer of layers) {
@@ -99,7 +113,7 @@ function spread(layers, alone, aspect) {
       const runs = [];
       layer.forEach((box, at) => {
         const above = layer[at - 1];
-        box.offset = above ? above.offset + (above.height + box.height) / 2 + ROOMY.down : 0;
+        box.offset = above ? above.offset + (above.height + box.height) / 2 + size.down : 0;
         box.target = mean([...box.before, ...box.after].map((other) => other.y), box.y) - box.offset;
         runs.push([box]);
         while (runs.length > 1 && targetOf(runs.at(-2)) > targetOf(runs.at(-1))) runs.at(-2).push(...runs.pop());
@@ -107,14 +121,14 @@ function spread(layers, alone, aspect) {
       runs.forEach((run) => run.forEach((box) => (box.y = targetOf(run) + box.offset)));
     }
   }
-  const row = ROOMY.height + ROOMY.down;
+  const row = size.height + size.down;
   const ys = layers.flat().map((box) => box.y);
   const room = (0.8 * Math.max(3, layers.length) * pitch) / aspect - row * (1 + Math.ceil(alone.length / 4));
   const stretch = Math.max(1, Math.min(MOST_STRETCHED, room / (Math.max(...ys) - Math.min(...ys) + 1)));
   layers.flat().forEach((box) => (box.y *= stretch));
   const below = Math.max(0, ...layers.flat().map((box) => box.y)) + 1.5 * row;
-  const step = ROOMY.width + ROOMY.down;
-  const inRow = Math.max(4, Math.floor((layers.length * pitch - ROOMY.across + ROOMY.down) / step));
+  const step = size.width + size.down;
+  const inRow = Math.max(4, Math.floor((layers.length * pitch - size.across + size.down) / step));
   alone.forEach((box, at) => Object.assign(box, { x: (at % inRow) * step, y: below + Math.floor(at / inRow) * row }));
 }
 

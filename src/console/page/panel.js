@@ -1,11 +1,12 @@
 // Beside the graph: what needs attention, or everything about one agent or one edge.
 
-import { agentLink, empty, html, link, table } from './dom.js';
-import { badge, count, duration, figure, percent, plural, rate, trend } from './format.js';
-import { STATE_LEVEL, causesOf, isFailing, isRefusing, readiness, worstFirst } from './model.js';
+import { agentLink, empty, html, link, requestLink, table } from './dom.js';
+import { ago, badge, count, duration, figure, outcome, percent, plural, rate, readable, trend } from './format.js';
+import { STATE_LEVEL, causesOf, isFailing, isRefusing, isStuck, readiness, worstFirst } from './model.js';
 
 /** The rest of a long list is in the table of agents. */
 const MOST_CARDS = 30;
+const MOST_CAUSES = 2;
 const MOST_NAMES = 3;
 
 const REASONS = { schema: 'breaks its schema', no_confidence: 'gives no confidence', apology: 'is an apology' };
@@ -15,7 +16,7 @@ export const reasonsOf = ({ reasons }) =>
 export function panel(mesh, at, profile) {
   const agent = mesh.byName.get(at.agent);
   const edge = agent?.callers.find(({ from }) => from === at.from);
-  const back = html('a.back', { href: link({ only: at.only }) }, '← Overview');
+  const back = html('a.back', { href: link({ only: at.only, q: at.q }) }, '← Overview');
   let content = attention(mesh, at);
   if (edge) content = [back, aboutEdge(mesh, edge)];
   else if (agent) content = [back, aboutAgent(mesh, agent, profile)];
@@ -36,8 +37,8 @@ function attention(mesh, at) {
     html('h3', title),
     edgeTable('Edge', [...mesh.edges].sort((a, b) => b[measure] - a[measure]).slice(0, 6), (edge) => `${edge.from.split('/')[1]} → ${edge.to.split('/')[1]}`),
   ];
-  // With a store away, silence proves nothing.
-  const calm = mesh.problems.length > 0 ? 'No problems are known' : 'Nothing needs attention';
+  // With a store or the server away, silence proves nothing.
+  const calm = mesh.problems.length > 0 ? 'See the warning above' : mesh.agents.length === 0 ? 'No agent is running' : 'Nothing needs attention';
   return [
     html('h2', calm),
     mesh.edges.length === 0 && html('p.muted', 'No calls in this window. One appears a few seconds after it ends.'),
@@ -47,21 +48,29 @@ function attention(mesh, at) {
 }
 
 function card(mesh, agent, at) {
-  const [cause] = causesOf(agent.callers.filter((edge) => isFailing(edge) || isRefusing(edge)));
+  const causes = [...causesOf(agent.callers.filter((edge) => isFailing(edge) || isRefusing(edge))), ...unroutedOf(agent)];
   const sick = agent.instances.find(({ state, reason }) => reason && state !== 'draining');
   const suspicion = mesh.suspicions.find((found) => found.agent === agent.name);
-  return html('article.card', { class: agent.level },
+  return html('article.card', { class: agent.level, 'data-key': agent.name },
     html('a.name', { href: link({ agent: agent.name, only: at.only }) }, agent.name),
     html('p.finding', agent.findings.join(' · ')),
-    cause && [html('p', causeName(cause), ' for ', names(cause.callers)), cause.detail && html('p.detail', cause.detail)],
+    agent.gone && html('p.detail', `Its last instance was seen ${ago(agent.registered_ms, mesh.now_ms)}.`),
+    causes.slice(0, MOST_CAUSES).map((cause) => [
+      html('p', outcome(cause), ' for ', names(cause.callers), html('span.muted', `, ${ago(cause.last_seen_ms, mesh.now_ms)}`)),
+      html('p.detail', readable(cause.detail ?? cause.path)),
+    ]),
     sick && html('p.detail', `${sick.id}: ${sick.reason}`),
     suspicion && html('p.detail', `An answer of ${suspicion.capability ?? 'the agent'} ${reasonsOf(suspicion)}.`),
     hint(agent));
 }
 
-const hint = ({ suspects }) => suspects.length > 0 && html('p.hint', 'Its calls to ', names(suspects), ' fail: look there first.');
+function hint({ suspects, origins }) {
+  if (suspects.length === 0) return null;
+  const deeper = origins.map(({ name }) => name).filter((name) => !suspects.includes(name));
+  return html('p.hint', 'Its calls to ', names(suspects), ' go wrong: look there first.', deeper.length > 0 && [' It begins at ', names(deeper), '.']);
+}
 
-const causeName = ({ status, code }) => html('code', code ? `${status} ${code}` : `${status} from the agent`);
+const unroutedOf = (agent) => causesOf([{ from: agent.name, causes: agent.unrouted }]);
 
 function names(list) {
   const shown = list.slice(0, MOST_NAMES).map((name, at) => [at > 0 && ', ', agentLink(name)]);
@@ -79,14 +88,13 @@ function figures(of) {
   ];
 }
 
-function why(edges) {
-  const causes = causesOf(edges);
+function why(causes, now) {
   return causes.length > 0 && [
     html('h3', 'What goes wrong'),
-    causes.map((cause) => html('article.card', { class: cause.failed ? 'bad' : 'warn' },
-      html('p', causeName(cause), ` ${plural(cause.calls, 'time')}, for `, names(cause.callers)),
-      cause.detail && html('p.detail', cause.detail),
-      html('p.example', 'Such as ', html('span', cause.path), cause.instance && [' on ', html('span', cause.instance)], ', trace ', html('span', cause.trace_id)))),
+    causes.map((cause) => html('article.card', { class: cause.failed ? 'bad' : 'warn', 'data-key': cause.key },
+      html('p', outcome(cause), ` ${plural(cause.calls, 'time')}, last ${ago(cause.last_seen_ms, now)}, for `, names(cause.callers)),
+      cause.detail && html('p.detail', readable(cause.detail)),
+      html('p.example', 'Such as ', html('span', cause.path), cause.instance && [' on ', html('span', cause.instance)], cause.trace_id ? [', trace ', requestLink(cause.trace_id)] : null))),
   ];
 }
 
@@ -99,20 +107,21 @@ function suspicions(list, total) {
 }
 
 function edgeTable(heading, edges, name) {
-  return table([heading, '>Rate', '>Failed', '>P95'], edges.map((edge) => [
+  return table([heading, '>Rate', '>Failed', '>P95'], edges, (edge) => `${edge.from} ${edge.to}`, (edge) => [
     html('a.dot', { href: link({ agent: edge.to, from: edge.from }), class: edge.level }, name(edge)),
     rate(edge.rate),
     html('span', { class: isFailing(edge) && 'bad' }, percent(edge.failed, edge.calls)),
     duration(edge.p95_ms),
-  ]));
+  ]);
 }
 
 function aboutEdge(mesh, edge) {
   return [
     html('h2', agentLink(edge.from), ' → ', agentLink(edge.to)),
     figures(edge),
-    isFailing(edge) && hint(mesh.byName.get(edge.to)),
-    why([edge]),
+    isStuck(edge) && html('p.warn', `${plural(edge.open.calls, 'call')} unanswered for up to ${duration(edge.open.oldest_ms)}`),
+    edge.level !== 'good' && hint(mesh.byName.get(edge.to)),
+    why(causesOf([edge]), mesh.now_ms),
     suspicions(mesh.suspicions.filter(({ agent, caller }) => agent === edge.to && caller === edge.from), edge.suspicious),
   ];
 }
@@ -123,9 +132,10 @@ function aboutAgent(mesh, agent, profile) {
   return [
     html('h2', agent.name),
     html('p.muted', [agent.display_name, readiness(agent), ...(profile?.groups ?? [])].filter(Boolean).join(' · ')),
+    agent.findings.length > 0 && html('p.finding', { class: agent.level }, agent.findings.join(' · ')),
     figures(agent),
     hint(agent),
-    why(agent.callers),
+    why([...causesOf(agent.callers), ...unroutedOf(agent)], mesh.now_ms),
     suspicions(mesh.suspicions.filter((found) => found.agent === agent.name), agent.suspicious),
     agent.instances.length > 0 && [html('h3', 'Instances'), agent.instances.map(instance)],
     edges('Called by', agent.callers, 'from'),

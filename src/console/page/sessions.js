@@ -1,7 +1,7 @@
 // Sessions: the latest ones, and one of them turn by turn.
 
-import { agentLink, empty, html, link, svg } from './dom.js';
-import { ago, badge, clock, duration, figure, plural } from './format.js';
+import { agentLink, empty, html, link } from './dom.js';
+import { ago, badge, clock, duration, figure, plural, readable, span, ticks } from './format.js';
 
 /** `list` and `replay` are answers from the server: undefined until they come, or with `problem`. */
 export function sessions(list, chosen, replay, at, now) {
@@ -11,7 +11,7 @@ export function sessions(list, chosen, replay, at, now) {
     return empty('No sessions', 'A call with the header ', html('code', 'Agent-Reach-Session-ID: new'), ' opens one, and its turns are kept for 24 hours. The search takes a whole session id.');
   }
   const row = ({ agent, scope, session_id: id, last_turn_at: last }) =>
-    html('a.session', { href: link({ view: 'sessions', agent: at.agent, of: agent, scope, id }), 'aria-current': id === chosen.id && agent === chosen.agent && scope === chosen.scope },
+    html('a.session', { href: link({ view: 'sessions', agent: at.agent, q: at.q, of: agent, scope, id }), 'aria-current': id === chosen.id && agent === chosen.agent && scope === chosen.scope },
       html('b', `${callerOf(scope)} → ${agent}`), html('span.code', id), html('span.muted', last && ago(last, now)));
   return html('div.sessions',
     html('nav', { 'aria-label': 'Sessions' },
@@ -35,16 +35,15 @@ function timeline({ agent, scope, id }, turns) {
   const begins = (turn) => Date.parse(turn.started_at);
   const start = begins(turns[0]);
   const length = Math.max(1, ...turns.map((turn) => begins(turn) + turn.duration_ms - start));
-  const share = (ms) => `${((99 * ms) / length).toFixed(2)}%`;
   const failed = turns.filter((turn) => levelOf(turn) === 'bad').length;
   const row = (turn, at) => html('details.turn', { class: levelOf(turn) },
     html('summary',
       html('span.muted', turn.turn),
-      html('span.line', html('b', turn.capability ?? `${turn.method} ${turn.target}`), turn.intent && badge(turn.intent)),
+      html('span', html('b', turn.capability ?? `${turn.method} ${turn.target}`), turn.intent && badge(turn.intent)),
       // A change of instance is worth seeing, since a session prefers to stay on one.
-      html('span.line', { class: at > 0 && turns[at - 1].instance !== turn.instance ? 'moved' : 'muted' }, turn.instance),
-      html('span.line', badge(turn.status ?? turn.state.replace('_', ' '), levelOf(turn)), header(turn.response, 'agent-reach-suspicious') && badge('suspicious', 'warn')),
-      svg('svg.bar', svg('rect', { x: share(begins(turn) - start), width: share(Math.max(turn.duration_ms, length / 200)), y: 3, height: 12, rx: 2 })),
+      html('span', { class: at > 0 && turns[at - 1].instance !== turn.instance ? 'moved' : 'muted' }, turn.instance),
+      html('span', badge(turn.status ?? turn.state.replace('_', ' '), levelOf(turn)), header(turn.response, 'agent-reach-suspicious') && badge('suspicious', 'warn')),
+      span(begins(turn) - start, turn.duration_ms, length),
       html('span.number', duration(turn.duration_ms))),
     html('p.example', `${clock(turn.started_at)} · message `, html('span', turn.message_id), ' · context ', html('span', turn.context_id)),
     html('div.exchange', message(`${turn.method} ${turn.target}`, turn.request), message(`Answer ${turn.status ?? ''}`, turn.response)));
@@ -56,7 +55,7 @@ function timeline({ agent, scope, id }, turns) {
       figure('began', clock(start)), figure('lasted', duration(length)),
       figure('served by', plural(new Set(turns.map((turn) => turn.instance)).size, 'instance'))),
     html('div.axis', html('span', '#'), html('span', 'Capability'), html('span', 'Instance'), html('span', 'Result'),
-      html('span.ticks', [0, 0.25, 0.5, 0.75, 1].map((part) => html('span', part ? duration(part * length) : '0'))), html('span.number', 'Took')),
+      ticks(length), html('span.number', 'Took')),
     turns.map(row),
   ];
 }
@@ -65,8 +64,8 @@ function message(title, said) {
   if (!said) return html('div', html('h4', 'No answer'));
   return html('div',
     html('h4', title),
-    said.payload ? html('pre.payload', indented(said.payload), said.truncated && '\n… cut short') : html('p.muted', 'No payload was kept.'),
-    html('details', html('summary', plural(said.headers.length, 'header')), html('pre', said.headers.map(([name, value]) => `${name}: ${value}`).join('\n'))));
+    said.payload ? html('pre.payload', readable(indented(said.payload)), said.truncated && '\n… cut short') : html('p.muted', 'No payload was kept.'),
+    html('details', html('summary', plural(said.headers.length, 'header')), html('pre', said.headers.map(([name, value]) => `${name}: ${readable(value)}`).join('\n'))));
 }
 
 /** Indents JSON without parsing its values, which would round large numbers. */

@@ -57,7 +57,7 @@ async fn a_token_guards_the_data_under_any_host() {
         console.get(path).bearer_auth(&TOKEN[1..]).answer().await.problem(401, "token_invalid");
         console.get(path).header("host", "console.example").bearer_auth(TOKEN).answer().await.ok();
     }
-    console.browse("token", TOKEN).await;
+    console.browse("console.token", TOKEN).await;
     assert!(!console.process.logs().contains(TOKEN));
 }
 

@@ -113,5 +113,5 @@ async fn among_200_agents_the_one_at_fault_comes_first() {
     let whole = |mesh: &Value| mesh["edges"].as_array().unwrap().len() == edges;
     let mesh = console.mesh_when("every edge is known", whole).await;
     assert_eq!(mesh["agents"].as_array().unwrap().len(), 200);
-    console.browse("large", DOWN).await;
+    console.browse("console.large", DOWN).await;
 }

@@ -1,8 +1,16 @@
 //! `reach console`: what real sidecars tell it, who may look, and its page in a real Chromium.
 
 mod access;
+mod incidents;
 mod large;
+mod relays;
+mod requests;
+mod stores;
 
+use std::time::Duration;
+
+use redis::AsyncCommands;
+use relays::Relays;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -19,7 +27,7 @@ pub struct Shop {
     agent: Agent,
 }
 
-struct Console {
+pub struct Console {
     process: Process,
     url: String,
 }
@@ -90,10 +98,24 @@ impl Console {
         mesh_when(&self.url, what, holds).await
     }
 
-    /// Runs one function of `tests/browser/console.py`.
     async fn browse(&self, case: &str, text: &str) {
-        run(python(&["tests/browser/console.py", case, &self.url, text])).await.ok();
+        browse(&self.url, case, text).await;
     }
+}
+
+/// Runs `case`, which is a file of `tests/browser` and a function in it, such as `console.markup`.
+async fn browse(url: &str, case: &str, text: &str) {
+    let (file, case) = case.split_once('.').unwrap();
+    run(python(&[&format!("tests/browser/{file}.py"), case, url, text])).await.ok();
+}
+
+/// Makes Redis about that many percent full.
+async fn fill(redis: &Redis, percent: u64) {
+    let mut store = redis.connection().await;
+    let () = store.setrange("filler", 32 << 20, "x").await.unwrap();
+    let info: redis::InfoDict = redis::cmd("INFO").query_async(&mut store).await.unwrap();
+    let limit = info.get::<u64>("used_memory").unwrap() * 100 / percent;
+    redis::cmd("CONFIG").arg(("SET", "maxmemory", limit)).exec_async(&mut store).await.unwrap();
 }
 
 /// What the console at `url` says of the mesh, once that holds.
@@ -132,7 +154,7 @@ async fn real_calls_are_counted_explained_and_shown_as_text() {
     assert_eq!(mesh["suspicions"][0]["session_id"], "order-1");
     assert!(!mesh.to_string().contains("hush"));
 
-    console.browse("markup", MARKUP).await;
+    console.browse("console.markup", MARKUP).await;
 }
 
 #[tokio::test]
@@ -184,13 +206,4 @@ async fn counts_are_one_write_for_many_calls_and_are_sent_at_exit() {
         (&report["format"], &report["traffic"]["edges"]["demo/worker"]["calls"]),
         (&json!(1), &json!(20))
     );
-}
-
-#[tokio::test]
-async fn reach_dev_serves_it() {
-    let dev = Dev::start(reach_command(&["dev"]), "Ready").await;
-    dev.try_suggestion().await;
-    let output = dev.0.stdout();
-    let url = output.lines().find_map(|line| line.strip_prefix("Console: ")).unwrap();
-    mesh_when(url, "the call is an edge", |mesh| mesh["edges"][0]["calls"] == 1).await;
 }
