@@ -301,7 +301,7 @@ paths:
   /v1/drain:
     post:
       operationId: drain
-      summary: Stop taking calls, for good.
+      summary: Stop taking calls.
       parameters:
         - {name: wait, in: query, allowEmptyValue: true, schema: {type: string}, description: "Unless `false`, answer when the drain has ended."}
       responses:
@@ -319,6 +319,50 @@ paths:
           content:
             application/json:
               schema: {type: object, required: [state], properties: {state: {const: draining}}}
+    delete:
+      operationId: resume
+      summary: Take calls again, once any drain has ended.
+      responses:
+        "200":
+          description: It takes calls.
+          content:
+            application/json:
+              schema: {type: object, required: [state], properties: {state: {const: serving}}}
+        "503": {$ref: "#/components/responses/Refused"}
+
+  /v1/restrictions:
+    get:
+      operationId: listRestrictions
+      summary: This agent's callers that are denied or slowed.
+      responses:
+        "200": {$ref: "#/components/responses/Restrictions"}
+        "400": {$ref: "#/components/responses/Refused"}
+
+  /v1/restrictions/{agent}:
+    parameters:
+      - $ref: "#/components/parameters/Agent"
+    put:
+      operationId: restrict
+      summary: Deny or slow that caller, at all of this agent's replicas.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [rps]
+              properties:
+                rps: {type: number, description: Calls a second at each instance. 0 denies the caller.}
+                for: {type: string, default: 24h, description: From 1s to 30d.}
+      responses:
+        "200": {$ref: "#/components/responses/Restrictions"}
+        default: {$ref: "#/components/responses/Refused"}
+    delete:
+      operationId: liftRestriction
+      summary: End that caller's restriction, if it has one.
+      responses:
+        "200": {$ref: "#/components/responses/Restrictions"}
+        default: {$ref: "#/components/responses/Refused"}
 
 components:
   parameters:
@@ -341,6 +385,24 @@ components:
     IfAny: {schema: {type: string}}
 
   responses:
+    Restrictions:
+      description: Those that are in force.
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [agent, restrictions]
+            properties:
+              agent: {type: string}
+              restrictions:
+                type: array
+                items:
+                  type: object
+                  required: [caller, rps, until]
+                  properties:
+                    caller: {type: string}
+                    rps: {type: number}
+                    until: {type: string, format: date-time}
     Answer:
       description: The agent's answer, streamed as it comes.
       headers:
@@ -441,6 +503,7 @@ components:
         last_pause_ms: {type: integer}
         capabilities: {type: array, items: {type: string}}
         last_resort: {type: boolean, description: Its record has gone from etcd without a drain.}
+        drained: {type: boolean, description: Its drain has ended.}
         ejected: {type: string, description: "Why it gets no calls for now, if it does not."}
         canary: {type: integer, description: The percentage that instances with this value share.}
         fingerprints: {type: object, additionalProperties: {type: string}}

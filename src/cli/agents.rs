@@ -1,15 +1,19 @@
 //! `reach agents`.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::{
-    flags::SidecarFlags,
+    flags::{ClusterFlags, SidecarFlags},
     output::{self, cell},
 };
+use crate::tools::Catalogue;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   reach agents                      the sidecar's own namespace
+  reach agents --kube               every namespace of a cluster
   reach agents --namespace buying --capability supplier.evaluate
   reach agents planner --json       one agent, with its whole profile
 
@@ -19,7 +23,7 @@ pub struct Args {
     /// Only this agent: ID, ID.NAMESPACE or NAMESPACE/ID.
     #[arg(conflicts_with_all = ["group", "capability"])]
     agent: Option<String>,
-    /// Default: the sidecar's own.
+    /// Default: the sidecar's own, or with --kube all.
     #[arg(long, short)]
     namespace: Option<String>,
     /// Only agents in this group, or in one below it.
@@ -33,15 +37,13 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     sidecar: SidecarFlags,
+    #[command(flatten)]
+    cluster: ClusterFlags,
 }
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let filters =
-        [("namespace", &args.namespace), ("group", &args.group), ("capability", &args.capability)];
-    let filters = filters.iter().filter_map(|(name, value)| Some((*name, value.as_deref()?)));
-    let filters: Vec<_> = filters.collect();
-    let catalogue = args.sidecar.local()?.agents(args.agent.as_deref(), &filters).await?;
+    let catalogue = list(&args).await?;
     if args.json {
         return Ok(output::json(&catalogue)?);
     }
@@ -58,6 +60,27 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(output::table(heading, rows)?)
 }
 
+async fn list(args: &Args) -> anyhow::Result<Catalogue> {
+    let filters =
+        [("namespace", &args.namespace), ("group", &args.group), ("capability", &args.capability)];
+    let filters = filters.iter().filter_map(|(name, value)| Some((*name, value.as_deref()?)));
+    let (filters, agent) = (Vec::from_iter(filters), args.agent.as_deref());
+    let Some(cluster) = args.cluster.cluster() else {
+        return Ok(args.sidecar.local()?.agents(agent, &filters).await?);
+    };
+    let pods = args.cluster.pods(&cluster, agent.filter(|_| args.namespace.is_none())).await?;
+    let sidecar = cluster.connect(&pods).await?;
+    if agent.is_some() || args.namespace.is_some() || args.cluster.pod.is_some() {
+        return Ok(sidecar.agents(agent, &filters).await?);
+    }
+    let mut agents = Vec::new();
+    for namespace in BTreeSet::from_iter(pods.iter().map(|pod| pod.namespace.as_str())) {
+        let filters = [&filters[..], &[("namespace", namespace)]].concat();
+        agents.extend(sidecar.agents(None, &filters).await?.agents);
+    }
+    Ok(Catalogue { namespace: "*".to_owned(), agents })
+}
+
 fn row(agent: &Value, instance: &Value) -> [String; 8] {
     let in_service = matches!(instance["state"].as_str(), Some("ready" | "degraded"));
     let ejected = instance["ejected"].as_str().filter(|_| in_service);
@@ -68,7 +91,11 @@ fn row(agent: &Value, instance: &Value) -> [String; 8] {
     [
         cell(&agent["name"]),
         cell(&instance["instance_id"]),
-        ejected.map_or_else(|| cell(&instance["state"]), |_| "ejected".to_owned()),
+        match ejected {
+            Some(_) => "ejected".to_owned(),
+            None if instance["drained"] == true => "drained".to_owned(),
+            None => cell(&instance["state"]),
+        },
         cell(&instance["weight"]),
         cell(&instance["backlog"]),
         output::millis(&instance["last_pause_ms"]),

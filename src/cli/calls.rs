@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    flags::SidecarFlags,
+    flags::{ClusterFlags, SidecarFlags},
     output::{self, cell},
 };
 use crate::tools::Local;
@@ -12,6 +12,7 @@ use crate::tools::Local;
 #[command(after_help = "Examples:
   reach calls list bank                     unknown outcomes; beside bank itself, every caller's
   reach calls list bank --state running
+  reach calls list bank --kube              through one of bank's own sidecars
   reach calls settle bank ID --ran          beside bank: its own records show that the call ran
   reach calls settle bank ID --not-run      the same, to let a resend run
   reach calls cancel bank invoice-2041
@@ -64,18 +65,26 @@ struct Common {
     json: bool,
     #[command(flatten)]
     sidecar: SidecarFlags,
+    #[command(flatten)]
+    cluster: ClusterFlags,
+}
+
+impl Common {
+    async fn sidecar(&self) -> anyhow::Result<Local> {
+        self.cluster.sidecar_of(Some(&self.agent), &self.sidecar).await
+    }
 }
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (common, id, ran) = match args.action {
         Action::List { common, state } => {
-            return list(&common.sidecar.local()?, &common, &state).await;
+            return list(&common.sidecar().await?, &common, &state).await;
         }
         Action::Settle { common, id, ran, .. } => (common, id, Some(ran)),
         Action::Cancel { common, id } => (common, id, None),
     };
-    let answer = common.sidecar.local()?.end_call(&common.agent, &id, ran).await?;
+    let answer = common.sidecar().await?.end_call(&common.agent, &id, ran).await?;
     Ok(match ran {
         _ if common.json => output::json(&answer),
         Some(true) => output::line("Settled as run: a resend gets already_executed."),

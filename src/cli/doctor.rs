@@ -2,47 +2,83 @@
 
 use anyhow::ensure;
 
-use super::{flags::SidecarFlags, output};
-use crate::doctor::Status;
+use super::{
+    flags::{ClusterFlags, SidecarFlags},
+    output,
+};
+use crate::{
+    doctor::{Finding, Report, Status},
+    tools::Exit,
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   reach doctor                          the sidecar at AGENT_REACH_URL
   reach doctor --config sidecar.yaml    also for a sidecar that does not start
-  kubectl exec POD -c agent-reach -- reach doctor
+  reach doctor --kube                   a whole cluster
+  reach doctor --kube shop/bank         each pod of one agent
 
 Exit codes:
   0 no check failed    1 a check failed    2 bad flag or file    3 no sidecar, and no settings")]
 pub struct Args {
+    /// With --kube, only this agent: ID, ID.NAMESPACE or NAMESPACE/ID.
+    #[arg(conflicts_with = "pod")]
+    agent: Option<String>,
     /// Print the findings as JSON.
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     sidecar: SidecarFlags,
+    #[command(flatten)]
+    cluster: ClusterFlags,
 }
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let report = args.sidecar.local()?.doctor(args.sidecar.config.as_deref()).await?;
-    if args.json {
-        output::json(&report)?;
+    let (checks, sidecars) = if let Some(cluster) = args.cluster.cluster() {
+        let pods = args.cluster.pods(&cluster, args.agent.as_deref()).await?;
+        let report = cluster.examine(&pods, args.agent.is_some()).await?;
+        args.json.then(|| output::json(&report)).transpose()?;
+        (report.checks, report.sidecars)
     } else {
-        output::line(format!("{}, instance {}", report.agent, report.instance))?;
-        for finding in &report.checks {
-            let status = match finding.status {
-                Status::Ok => "ok",
-                Status::Skip => "skip",
-                Status::Warn => "WARN",
-                Status::Fail => "FAIL",
-            };
-            output::line(format!("{status:5} {:13} {}", finding.check, finding.detail))?;
-            if let Some(remedy) = &finding.remedy {
-                output::line(format!("{:19} remedy: {remedy}", ""))?;
-            }
+        ensure!(
+            args.agent.is_none(),
+            Exit::Usage.because("an agent can be named only with --kube")
+        );
+        let report = args.sidecar.local()?.doctor(args.sidecar.config.as_deref()).await?;
+        args.json.then(|| output::json(&report)).transpose()?;
+        (Vec::new(), vec![report])
+    };
+    if !args.json {
+        print(&checks)?;
+        for Report { agent, instance, checks: own, .. } in &sidecars {
+            (!checks.is_empty()).then(|| output::line("")).transpose()?;
+            output::line(format!("{agent}, instance {instance}"))?;
+            print(own)?;
         }
     }
-    let failed = report.checks.iter().filter(|finding| finding.status == Status::Fail);
-    let failed: Vec<_> = failed.map(|finding| finding.check.as_str()).collect();
+    let mut failed = Vec::new();
+    for finding in checks.iter().chain(sidecars.iter().flat_map(|report| &report.checks)) {
+        if finding.status == Status::Fail && !failed.contains(&finding.check.as_str()) {
+            failed.push(finding.check.as_str());
+        }
+    }
     ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
+    Ok(())
+}
+
+fn print(findings: &[Finding]) -> std::io::Result<()> {
+    for finding in findings {
+        let status = match finding.status {
+            Status::Ok => "ok",
+            Status::Skip => "skip",
+            Status::Warn => "WARN",
+            Status::Fail => "FAIL",
+        };
+        output::line(format!("{status:5} {:13} {}", finding.check, finding.detail))?;
+        if let Some(remedy) = &finding.remedy {
+            output::line(format!("{:19} remedy: {remedy}", ""))?;
+        }
+    }
     Ok(())
 }

@@ -16,7 +16,7 @@ use super::output;
 use crate::{
     config,
     protocol::{Problem, excerpt, headers, signature::KeyRing},
-    tools::{Exit, Local, Place, Trust, keys, parse_url},
+    tools::{Cluster, Exit, Local, Place, Pod, Trust, keys, parse_url},
 };
 
 /// A body is held in memory to be hashed. This is also the end to a path that names a device.
@@ -33,6 +33,20 @@ pub struct SidecarFlags {
     pub config: Option<PathBuf>,
     #[arg(long, env = "REACH_LISTEN_LOCAL", hide = true)]
     listen_local: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "From outside a Kubernetes cluster")]
+pub struct ClusterFlags {
+    /// Go through kubectl, with your kubeconfig, in any namespace.
+    #[arg(long, conflicts_with = "config")]
+    kube: bool,
+    /// The same, with another context than the current one.
+    #[arg(long, value_name = "NAME", conflicts_with = "config")]
+    kube_context: Option<String>,
+    /// The same, through this pod's sidecar.
+    #[arg(long, value_name = "[NAMESPACE/]POD", conflicts_with = "config")]
+    pub pod: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -91,6 +105,42 @@ impl SidecarFlags {
             (None, None, None) => config::ListenSettings::default().local.to_string(),
         };
         Ok(Local::at(&url(&address)?)?)
+    }
+}
+
+impl ClusterFlags {
+    pub fn cluster(&self) -> Option<Cluster> {
+        let is_asked = self.kube || self.kube_context.is_some() || self.pod.is_some();
+        is_asked.then(|| Cluster { context: self.kube_context.clone() })
+    }
+
+    /// The pod that is named, or else those of `agent`, or else all.
+    pub async fn pods(&self, cluster: &Cluster, agent: Option<&str>) -> anyhow::Result<Vec<Pod>> {
+        let Some(name) = &self.pod else { return Ok(cluster.sidecars(agent).await?) };
+        let mut pods = cluster.sidecars(None).await?;
+        pods.retain(|pod| pod.name == *name || pod.to_string() == *name);
+        let fault = match &pods[..] {
+            [_] => return Ok(pods),
+            [] => format!(
+                "no pod {} has a sidecar: `reach agents --kube` lists instances",
+                excerpt(name)
+            ),
+            [one, other, ..] => format!("write {one} or {other}"),
+        };
+        Err(Exit::Usage.because(fault).into())
+    }
+
+    /// In a cluster, a sidecar of `agent` or of the pod that is named. Else the one at hand.
+    pub async fn sidecar_of(
+        &self,
+        agent: Option<&str>,
+        near: &SidecarFlags,
+    ) -> anyhow::Result<Local> {
+        let Some(cluster) = self.cluster() else { return near.local() };
+        if agent.is_none() && self.pod.is_none() {
+            return Err(Exit::Usage.because("name the pod with --pod").into());
+        }
+        Ok(cluster.connect(&self.pods(&cluster, agent).await?).await?)
     }
 }
 

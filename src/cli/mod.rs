@@ -20,6 +20,7 @@ mod gateway;
 mod inject;
 mod output;
 mod replay;
+mod restrict;
 mod rotate;
 mod sidecar;
 mod stop;
@@ -59,6 +60,8 @@ enum Command {
     Calls(calls::Args),
     /// Stop a runaway: end the calls of one context, across the mesh.
     Stop(stop::Args),
+    /// Deny one of an agent's callers, or limit its rate, with no restart.
+    Restrict(restrict::Args),
     /// Show every turn of a session, with its timing.
     Replay(replay::Args),
     /// Check a sidecar and all that it depends on, and give the remedy for each fault.
@@ -77,7 +80,7 @@ enum Command {
     Gateway(gateway::Args),
     /// Serve a page that shows who calls whom, what is failing and why.
     Console(console::Args),
-    /// Make a running sidecar stop taking calls, and wait until its open calls have ended.
+    /// Make a running sidecar stop taking calls, and wait for its open calls; or put it back.
     Drain(drain::Args),
     /// Accept that Redis has lost an agent's data, so that its keyed calls run again.
     AcceptLoss(accept_loss::Args),
@@ -104,6 +107,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Agents(args) => agents::run(args),
         Command::Calls(args) => calls::run(args),
         Command::Stop(args) => stop::run(args),
+        Command::Restrict(args) => restrict::run(args),
         Command::Replay(args) => replay::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::DebugSign(args) => debug_sign::run(*args),

@@ -5,7 +5,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use super::{
-    flags::{SidecarFlags, checked},
+    flags::{ClusterFlags, SidecarFlags, checked},
     output::{self, cell},
 };
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
 #[command(after_help = "Examples:
   reach stop CONTEXT_ID                                  beside the agent that began it
   reach stop CONTEXT_ID --operator --config admin.yaml   whoever began it
-  kubectl -n agent-reach exec deployment/agent-reach-control -- reach stop CONTEXT_ID --operator
+  reach stop CONTEXT_ID --kube                           the same, with a kubeconfig
 
 Its open calls that have no key are cancelled, and for an hour new ones get context_stopped.
 
@@ -41,6 +41,8 @@ pub struct Args {
     control: ControlPod,
     #[command(flatten)]
     sidecar: SidecarFlags,
+    #[command(flatten)]
+    cluster: ClusterFlags,
 }
 
 /// What the chart tells `reach control`.
@@ -56,9 +58,13 @@ struct ControlPod {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let receipt = match args.operator {
-        true => as_operator(&args).await?,
-        false => args.sidecar.local()?.stop(args.context).await?,
+    let receipt = match args.cluster.cluster() {
+        Some(cluster) if args.operator || args.cluster.pod.is_none() => {
+            let context = args.context.to_string();
+            cluster.run_in_control(&["stop", &context, "--operator", "--json"]).await?
+        }
+        _ if args.operator => as_operator(&args).await?,
+        _ => args.cluster.sidecar_of(None, &args.sidecar).await?.stop(args.context).await?,
     };
     if args.json {
         return Ok(output::json(&receipt)?);

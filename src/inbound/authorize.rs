@@ -14,6 +14,7 @@ impl Inbound {
         // An agent's own side may always look at its calls.
         if !(call.caller == self.name && is_lookup(&call.path)) {
             access.admit(&call.caller)?;
+            self.restrictions.admit(&call.caller)?;
         }
         let vouched = call.headers.get(headers::CLAIMS);
         access.check_vouching(&call.caller, vouched.is_some())?;
@@ -54,6 +55,7 @@ impl Inbound {
     pub(super) fn limit(&self, call: &InboundCall) -> Result<(), Problem> {
         self.chains.stops.admit(call.context, &call.initiator)?;
         self.chains.limits.admit(&call.position)?;
+        self.restrictions.limit(&call.caller)?;
         self.rates.admit(call.active.profile.rate_limit, call.context, || call.direct_caller())
     }
 }

@@ -39,6 +39,7 @@ use audit::Trail;
 pub use call::InboundCall;
 use futures_util::FutureExt;
 use http::{HeaderValue, Request, Response};
+use parking_lot::Mutex;
 pub use profile::ActiveProfile;
 use tokio::{sync::watch, time::timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -49,7 +50,7 @@ use crate::{
     config::{Live, Settings},
     health::{Failures, Health},
     identity::Identity,
-    policy::{Access, Inspector, JsonReader, RateLimits, Slots},
+    policy::{Access, Inspector, JsonReader, RateLimits, Restrictions, Slots},
     protocol::{
         AgentName, Code, Delivered, Problem, headers,
         routing::{SLOT_PATH, is_question},
@@ -82,6 +83,7 @@ pub struct Inbound {
     tracer: Option<Arc<Tracer>>,
     pub agent: Served,
     access: Live<Access>,
+    pub restrictions: Restrictions,
     rates: RateLimits,
     pub slots: Slots,
     reserved: slots::Reserved,
@@ -97,7 +99,7 @@ pub struct Inbound {
     owned: tasks::Owned,
     closed: AtomicBool,
     /// The same, for those that wait. Asking it takes a lock.
-    closing: CancellationToken,
+    closing: Mutex<CancellationToken>,
 }
 
 impl Inbound {
@@ -114,6 +116,7 @@ impl Inbound {
         Ok(Arc::new(Self {
             instance: settings.agent.instance.as_str().try_into()?,
             access: Access::follow(&settings)?,
+            restrictions: Restrictions::default(),
             rates: RateLimits::default(),
             slots: Slots::default(),
             reserved: slots::Reserved::default(),
@@ -126,7 +129,7 @@ impl Inbound {
             inspected: capture::budget(&settings.limits),
             owned: tasks::Owned::default(),
             closed: false.into(),
-            closing: CancellationToken::new(),
+            closing: Mutex::default(),
             name,
             settings,
             identity,
@@ -141,7 +144,13 @@ impl Inbound {
     /// From now on, new calls are refused as not delivered.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
-        self.closing.cancel();
+        self.closing.lock().cancel();
+    }
+
+    pub fn reopen(&self) {
+        self.agent.open.reopen();
+        *self.closing.lock() = CancellationToken::new();
+        self.closed.store(false, Relaxed);
     }
 
     /// Answers one request from `peer`. Every failure becomes a problem response.
@@ -220,7 +229,8 @@ impl Inbound {
                 _ => self.report_stall(call).await,
             }
         };
-        self.closing.run_until_cancelled(answer).await.ok_or_else(|| self.draining())?
+        let closing = self.closing.lock().clone();
+        closing.run_until_cancelled(answer).await.ok_or_else(|| self.draining())?
     }
 
     /// Not `async`, so that the future holds one copy of the call.

@@ -84,7 +84,7 @@ impl Outbound {
         if !named.is_empty() {
             let name = AgentName::from_route(named, &scope.namespace).map_err(bad)?;
             let agent = self.directory.agent(&name).await?;
-            if agent.instances.is_empty() {
+            if agent.with_drained().next().is_none() {
                 let detail =
                     format!("no instance of {name} is registered: GET {PATH} lists the agents");
                 return Err(Problem::refusal(Code::AgentNotFound, detail));
@@ -133,15 +133,15 @@ fn entry(agent: &Members<Upstream>, profile: &Profile) -> Value {
         "name": agent.name,
         "agent_id": agent.name.id(),
         "namespace": agent.name.namespace(),
-        "state": agent.instances.iter().map(|instance| instance.record.state).min(),
+        "state": agent.with_drained().map(|instance| instance.record.state).min(),
         "profile": profile,
-        "instances": agent.instances.iter().map(describe).collect::<Vec<_>>(),
+        "instances": agent.with_drained().map(describe).collect::<Vec<_>>(),
     })
 }
 
 /// The healthiest instance's profile, with the capabilities that only the others have added.
 fn overall(agent: &Members<Upstream>) -> Profile {
-    let mut instances: Vec<_> = agent.instances.iter().collect();
+    let mut instances: Vec<_> = agent.with_drained().collect();
     instances.sort_by_key(|instance| (instance.last_resort, instance.record.state));
     let profiles: Vec<_> =
         instances.iter().filter_map(|each| each.record.profile.as_deref()).collect();

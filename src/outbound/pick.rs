@@ -233,7 +233,7 @@ mod tests {
         let instances: Vec<Instance> = records.into_iter().enumerate().map(instance).collect();
         let mut canaries: Vec<_> = instances.iter().filter_map(|it| it.record.canary).collect();
         canaries.dedup();
-        Members { name: "demo/a".parse().unwrap(), instances, canaries }
+        Members { drained: Vec::new(), name: "demo/a".parse().unwrap(), instances, canaries }
     }
 
     fn record(state: State, weight: u32) -> Record {

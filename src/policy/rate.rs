@@ -59,7 +59,7 @@ impl RateLimits {
 }
 
 /// Without `burst`, one second's calls may come at once.
-fn quota(rps: Option<f64>, burst: Option<u32>) -> Option<Quota> {
+pub(super) fn quota(rps: Option<f64>, burst: Option<u32>) -> Option<Quota> {
     let rps = rps?;
     let burst = NonZeroU32::new(burst.unwrap_or(rps.ceil() as u32))?;
     Some(Quota::with_period(Duration::try_from_secs_f64(rps.recip()).ok()?)?.allow_burst(burst))

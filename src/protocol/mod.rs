@@ -16,6 +16,7 @@ mod path;
 mod problem;
 mod problem_response;
 mod profile;
+pub mod restriction;
 pub mod route;
 pub mod routing;
 pub mod session;

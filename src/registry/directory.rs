@@ -28,7 +28,7 @@ use super::{
     backend::{Keys, Update, is_denial},
     view::{Agents, Common, Members, View},
 };
-use crate::protocol::{AgentName, Code, Problem, stop::Stop};
+use crate::protocol::{AgentName, Code, Problem, restriction::Restriction, stop::Stop};
 
 /// Far more agents than one agent calls; a gateway in front of more pays a listing for the rarest.
 const MOST_WATCHES: usize = 1024;
@@ -106,6 +106,12 @@ impl<S: Default + Send + Sync + 'static> Directory<S> {
     pub async fn publish_stop(&self, stop: Stop) -> anyhow::Result<()> {
         let registry = self.0.registry.clone();
         self.0.runtime.spawn(async move { registry.publish_stop(&stop).await }).await?
+    }
+
+    /// The same.
+    pub async fn restrict(&self, agent: AgentName, rule: Restriction) -> anyhow::Result<()> {
+        let registry = self.0.registry.clone();
+        self.0.runtime.spawn(async move { registry.restrict(&agent, &rule).await }).await?
     }
 
     /// The agent's last known instances, which may be none.

@@ -10,6 +10,7 @@ mod health;
 mod marks;
 mod memory;
 mod record;
+mod restrictions;
 mod shared;
 mod stops;
 #[cfg(test)]

@@ -61,6 +61,9 @@ pub struct Record {
     /// Its sidecar can hand a call back, reserve a slot and report a stall. Older ones cannot.
     #[serde(skip_serializing_if = "Not::not")]
     pub hands_back: bool,
+    /// Its drain has ended. It is listed, but callers take it for gone.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub drained: bool,
 }
 
 impl Record {
@@ -87,6 +90,7 @@ impl Record {
             ejected: None,
             keeps_sessions: false,
             hands_back: false,
+            drained: false,
         }
     }
 
@@ -130,6 +134,7 @@ struct Stored<'a> {
     ejected: Option<String>,
     keeps_sessions: Option<bool>,
     hands_back: Option<bool>,
+    drained: Option<bool>,
 }
 
 impl Reader {
@@ -167,6 +172,7 @@ impl Reader {
             ejected: stored.ejected,
             keeps_sessions: stored.keeps_sessions.unwrap_or_default(),
             hands_back: stored.hands_back.unwrap_or_default(),
+            drained: stored.drained.unwrap_or_default(),
             ..Record::new(&name, instance)
         })
     }

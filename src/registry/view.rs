@@ -24,6 +24,8 @@ pub struct Members<S> {
     pub name: AgentName,
     /// Sorted by `instance_id`.
     pub instances: Vec<Arc<Instance<S>>>,
+    /// The same of those that are drained, which are not among the others.
+    pub drained: Vec<Arc<Instance<S>>>,
     /// The distinct `canary` values among them, in rising order.
     pub canaries: Vec<u8>,
 }
@@ -38,23 +40,33 @@ pub struct Instance<S> {
 
 impl<S> Members<S> {
     pub(super) fn none(name: &AgentName) -> Arc<Self> {
-        Arc::new(Self { name: name.clone(), instances: Vec::new(), canaries: Vec::new() })
+        let (instances, drained, canaries) = Default::default();
+        Arc::new(Self { name: name.clone(), instances, drained, canaries })
+    }
+
+    pub fn with_drained(&self) -> impl Iterator<Item = &Arc<Instance<S>>> {
+        self.instances.iter().chain(&self.drained)
     }
 
     fn list_canaries(&mut self) {
         let values = self.instances.iter().filter_map(|instance| instance.record.canary);
         self.canaries = values.collect::<BTreeSet<_>>().into_iter().collect();
     }
+}
 
-    fn position(&self, instance: &str) -> Result<usize, usize> {
-        self.instances.binary_search_by(|other| other.record.instance_id.as_str().cmp(instance))
-    }
+fn position<S>(list: &[Arc<Instance<S>>], instance: &str) -> Result<usize, usize> {
+    list.binary_search_by(|other| other.record.instance_id.as_str().cmp(instance))
 }
 
 impl<S> Clone for Members<S> {
     fn clone(&self) -> Self {
-        let Self { name, instances, canaries } = self;
-        Self { name: name.clone(), instances: instances.clone(), canaries: canaries.clone() }
+        let Self { name, instances, drained, canaries } = self;
+        Self {
+            name: name.clone(),
+            instances: instances.clone(),
+            drained: drained.clone(),
+            canaries: canaries.clone(),
+        }
     }
 }
 
@@ -70,7 +82,7 @@ pub type Agents<S> = BTreeMap<AgentName, Arc<Members<S>>>;
 pub struct View<S> {
     common: Arc<Common<S>>,
     keep_for: Duration,
-    /// No agent here is without instances.
+    /// No agent here is without instances, drained or not.
     agents: Agents<S>,
     /// The agents that changed since the last `publish`.
     changed: HashSet<AgentName>,
@@ -99,7 +111,7 @@ impl<S: Default> View<S> {
     pub fn apply(&mut self, update: Update, now: Instant) {
         match update {
             Update::Listing => {
-                let instances = self.agents.values().flat_map(|members| &members.instances);
+                let instances = self.agents.values().flat_map(|members| members.with_drained());
                 self.unconfirmed = Some(instances.map(|known| known.record.key()).collect());
             }
             Update::Changed(changes) => changes.iter().for_each(|change| self.change(change, now)),
@@ -195,7 +207,8 @@ impl<S: Default> View<S> {
     fn get(&self, key: &str) -> Option<&Instance<S>> {
         let (name, id) = parse_key(key)?;
         let members = self.agents.get(&name)?;
-        Some(&members.instances[members.position(id).ok()?])
+        let lists = [&members.instances, &members.drained];
+        lists.into_iter().find_map(|list| Some(&*list[position(list, id).ok()?]))
     }
 
     /// The agent's list of pointers is copied once for each `publish`, and no record ever is.
@@ -203,13 +216,16 @@ impl<S: Default> View<S> {
         let Some((name, id)) = parse_key(key) else { return };
         let members = self.agents.entry(name.clone()).or_insert_with(|| Members::none(&name));
         let members = Arc::make_mut(members);
-        match (members.position(id), instance) {
-            (Ok(at), Some(instance)) => members.instances[at] = Arc::new(instance),
-            (Err(at), Some(instance)) => members.instances.insert(at, Arc::new(instance)),
-            (Ok(at), None) => drop(members.instances.remove(at)),
-            (Err(_), None) => {}
+        let mut instance = instance.map(Arc::new);
+        for (list, is_drained) in [(&mut members.instances, false), (&mut members.drained, true)] {
+            match (position(list, id), instance.take_if(|it| it.record.drained == is_drained)) {
+                (Ok(at), Some(instance)) => list[at] = instance,
+                (Err(at), Some(instance)) => list.insert(at, instance),
+                (Ok(at), None) => drop(list.remove(at)),
+                (Err(_), None) => {}
+            }
         }
-        if members.instances.is_empty() {
+        if members.with_drained().next().is_none() {
             self.agents.remove(&name);
         }
         self.changed.insert(name);

@@ -34,7 +34,7 @@ impl Sidecar {
                 page
             }
             "/drained" if reads => {
-                match timeout(DRAIN_MUST_BEGIN_WITHIN, self.drain.asked.cancelled()).await {
+                match timeout(DRAIN_MUST_BEGIN_WITHIN, self.drain.begun()).await {
                     Ok(()) => json_response(&self.drain.ended().await),
                     Err(_) => text(
                         StatusCode::CONFLICT,

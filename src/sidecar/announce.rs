@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use tokio::sync::watch;
 
-use super::Sidecar;
+use super::{Sidecar, drain::Phase};
 use crate::{config::ListenSettings, inbound::Served, protocol::State, registry::Record};
 
 impl Sidecar {
@@ -23,7 +23,7 @@ impl Sidecar {
             ..Record::new(&settings.agent.name()?, &settings.agent.instance)
         };
         let (mut health, mut active) = (agent.health.clone(), agent.active.clone());
-        let (identity, draining) = (self.identity.clone(), self.drain.asked.clone());
+        let (identity, mut drain) = (self.identity.clone(), self.drain.follow());
         let mut standing = self.store.standing();
         let store_id = self.store.id();
         let failures = agent.failures.clone();
@@ -33,9 +33,10 @@ impl Sidecar {
             loop {
                 let (now, current) =
                     (health.borrow_and_update().clone(), active.borrow_and_update().clone());
-                let drains = draining.is_cancelled();
+                let phase = drain.borrow_and_update().phase;
+                record.drained = phase == Phase::Drained;
                 record.state = match &current {
-                    _ if drains => State::Draining,
+                    _ if phase != Phase::Serving => State::Draining,
                     Some(_) => now.state,
                     None => State::Unhealthy,
                 };
@@ -61,7 +62,7 @@ impl Sidecar {
                     Ok(()) = changes.changed() => {}
                     Ok(()) = standing.changed() => {}
                     () = ejection_changes => {}
-                    () = draining.cancelled(), if !drains => {}
+                    Ok(()) = drain.changed() => {}
                     () = records.closed() => return,
                 }
             }

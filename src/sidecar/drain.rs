@@ -1,14 +1,14 @@
 //! Leaving the mesh without losing a call: publish `draining`, take stragglers for a moment,
-//! refuse the rest as not delivered, and let open calls finish until the deadline.
+//! refuse the rest as not delivered, and let open calls finish until the deadline. Until the process
+//! is told to stop, a drained instance stays listed and can be put back.
 
 use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use tokio::{
-    sync::SetOnce,
+    sync::watch,
     time::{Instant, sleep_until, timeout, timeout_at},
 };
-use tokio_util::sync::CancellationToken;
 
 use super::{Serving, Sidecar};
 
@@ -19,33 +19,91 @@ const CLOSING: Duration = Duration::from_secs(2);
 const RECORDING: Duration = Duration::from_secs(8);
 
 #[derive(Default)]
-pub struct Drain {
-    pub asked: CancellationToken,
-    ended: SetOnce<(Drained, Instant)>,
+pub struct Drain(watch::Sender<Progress>);
+
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub phase: Phase,
+    /// Of the last drain that ended.
+    result: Drained,
+    deadline: Option<Instant>,
+    /// The process is stopping.
+    is_final: bool,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Phase {
+    #[default]
+    Serving,
+    Draining,
+    Drained,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Drained {
     /// Calls that were still open at `drain.timeout`.
     pub open_calls: usize,
 }
 
 impl Drain {
+    /// Makes `/readyz` fail, and starts the clock of `drain.timeout`.
+    pub fn begin(&self) {
+        self.0.send_if_modified(|now| {
+            let serves = now.phase == Phase::Serving;
+            now.phase = if serves { Phase::Draining } else { now.phase };
+            serves
+        });
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.0.borrow().phase != Phase::Serving
+    }
+
+    pub fn follow(&self) -> watch::Receiver<Progress> {
+        self.0.subscribe()
+    }
+
+    pub async fn begun(&self) {
+        let _ = self.follow().wait_for(|now| now.phase != Phase::Serving).await;
+    }
+
     pub async fn ended(&self) -> Drained {
-        self.ended.wait().await.0
+        let _ = self.follow().wait_for(|now| now.phase != Phase::Draining).await;
+        self.0.borrow().result
     }
 }
 
 impl Sidecar {
-    /// Makes `/readyz` fail, and starts the clock of `drain.timeout`.
+    /// Begins a drain that cannot be undone.
     pub fn begin_drain(&self) {
-        self.drain.asked.cancel();
+        self.drain.0.send_modify(|now| now.is_final = true);
+        self.drain.begin();
+    }
+
+    /// Takes calls again, once any drain has ended. False if the process is stopping.
+    pub(super) async fn resume(&self) -> bool {
+        let _ =
+            self.drain.follow().wait_for(|now| now.phase != Phase::Draining || now.is_final).await;
+        self.drain.0.send_if_modified(|now| {
+            let resumes = now.phase == Phase::Drained && !now.is_final;
+            if resumes {
+                self.serving.iter().for_each(|serving| serving.inbound.reopen());
+                now.phase = Phase::Serving;
+                tracing::info!("back in service");
+            }
+            resumes
+        });
+        !self.drain.has_begun()
     }
 
     /// Drains, lets the agent's own calls finish, and closes every port.
     pub async fn shut_down(&self) {
         self.begin_drain();
-        let (_, deadline) = *self.drain.ended.wait().await;
+        self.drain.ended().await;
+        if let Some(serving) = &self.serving {
+            serving.leave().await;
+        }
+        let deadline = self.drain.0.borrow().deadline.unwrap_or_else(Instant::now);
         if timeout_at(deadline, self.outbound.open.finished()).await.is_err() {
             tracing::warn!(
                 open_calls = self.outbound.open.count(),
@@ -66,16 +124,23 @@ impl Sidecar {
 
     /// The local and admin ports stay open afterwards: the agent may still call others.
     pub(super) async fn drain_when_asked(self: Arc<Self>) {
-        self.drain.asked.cancelled().await;
-        tracing::info!("draining");
-        let (begun, settings) = (Instant::now(), self.settings.drain);
-        let deadline = begun + settings.timeout;
-        let open_calls = match &self.serving {
-            Some(serving) => serving.drain(deadline.min(begun + settings.grace), deadline).await,
-            None => 0,
-        };
-        tracing::info!(open_calls, "drained");
-        let _ = self.drain.ended.set((Drained { open_calls }, deadline));
+        let mut progress = self.drain.follow();
+        while progress.wait_for(|now| now.phase == Phase::Draining).await.is_ok() {
+            tracing::info!("draining");
+            let (begun, settings) = (Instant::now(), self.settings.drain);
+            let deadline = begun + settings.timeout;
+            let open_calls = match &self.serving {
+                Some(serving) => {
+                    serving.drain(deadline.min(begun + settings.grace), deadline).await
+                }
+                None => 0,
+            };
+            tracing::info!(open_calls, "drained");
+            self.drain.0.send_modify(|now| {
+                (now.phase, now.result, now.deadline) =
+                    (Phase::Drained, Drained { open_calls }, Some(deadline));
+            });
+        }
     }
 }
 
@@ -90,10 +155,13 @@ impl Serving {
             // So that the last results' callbacks are due before they stop being posted.
             let _ = timeout(CLOSING, self.inbound.recorded()).await;
         }
+        left
+    }
+
+    async fn leave(&self) {
         // A GOAWAY tells callers exactly which of their streams were not taken; a reset would not.
         self.stop.cancel();
         self.port.close();
         let _ = tokio::join!(self.registration.withdraw(), timeout(CLOSING, self.port.wait()));
-        left
     }
 }

@@ -4,6 +4,7 @@ mod accept_loss;
 mod connect;
 mod doctor;
 mod profile;
+mod restrictions;
 
 use std::sync::Arc;
 
@@ -55,6 +56,16 @@ async fn route(sidecar: &Sidecar, request: Request<Body>) -> Response<Body> {
                 .any(|(name, value)| name == "wait" && value != "false");
             drain(sidecar, waits).await
         }
+        (&Method::DELETE, "/v1/drain") => match sidecar.resume().await {
+            true => json_response(&serde_json::json!({"state": "serving"})),
+            false => {
+                let detail = "this sidecar is stopping, and cannot be put back: start another";
+                sidecar.outbound.refuse(Problem::refusal(Code::Unavailable, detail))
+            }
+        },
+        _ if restrictions::is_route(&request) => restrictions::serve(sidecar, request)
+            .await
+            .unwrap_or_else(|problem| sidecar.outbound.refuse(problem)),
         (&Method::POST, "/v1/store/accept-loss") => Box::pin(accept_loss::serve(sidecar)).await,
         (&Method::GET, "/v1/doctor") => Box::pin(doctor::serve(sidecar)).await,
         (&Method::GET | &Method::PUT, "/v1/profile") => profile::serve(sidecar, request)
@@ -110,7 +121,7 @@ fn guard<B>(request: &Request<B>) -> Result<Addressee, Problem> {
 }
 
 async fn drain(sidecar: &Sidecar, wait: bool) -> Response<Body> {
-    sidecar.drain.asked.cancel();
+    sidecar.drain.begin();
     if wait {
         return json_response(&sidecar.drain.ended().await);
     }

@@ -18,6 +18,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use drain::Drain;
 pub use drain::Drained;
+use futures_util::StreamExt;
 use http::{Request, Response};
 use profile::ProfileSources;
 pub use runtime::{DataRuntime, StopSignals};
@@ -173,6 +174,12 @@ impl Sidecar {
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(obey));
         let inbound =
             Inbound::new(settings.clone(), identity, store, chains, metrics, tracer, served)?;
+        let restricted = inbound.clone();
+        let restrict = registry.restrictions(&self.outbound.name).for_each(move |all| {
+            restricted.restrictions.replace(all);
+            std::future::ready(())
+        });
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(restrict));
 
         let (stop, port) = (CancellationToken::new(), TaskTracker::new());
         let (accepting, stopping) = (inbound.clone(), stop.clone());

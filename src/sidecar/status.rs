@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use super::{Serving, Sidecar};
+use super::{Serving, Sidecar, drain::Phase};
 use crate::{
     protocol::{self, State},
     telemetry::{Direction, logs},
@@ -19,7 +19,7 @@ impl Sidecar {
         if self.identity.expires() <= SystemTime::now() {
             blockers.push("certificate: it has expired".to_owned());
         }
-        if self.drain.asked.is_cancelled() {
+        if self.drain.has_begun() {
             blockers.push("draining: no new calls are taken".to_owned());
         }
         blockers
@@ -55,6 +55,7 @@ impl Sidecar {
                 })
             }),
             "registered": self.serving.as_ref().is_some_and(|serving| serving.registration.is_registered()),
+            "drained": self.drain.follow().borrow().phase == Phase::Drained,
             "watches": self.outbound.directory.watches(),
             "open_calls": {"inbound": self.open_inbound(), "outbound": self.outbound.open.count()},
             "certificate_expires": time(self.identity.expires()),
@@ -148,7 +149,7 @@ impl Sidecar {
     fn state(&self) -> Option<State> {
         let health =
             self.serving.as_ref().map(|serving| serving.inbound.agent.health.borrow().state);
-        self.drain.asked.is_cancelled().then_some(State::Draining).or(health)
+        self.drain.has_begun().then_some(State::Draining).or(health)
     }
 
     fn open_inbound(&self) -> usize {

@@ -7,6 +7,7 @@ use http::Method;
 use percent_encoding::utf8_percent_encode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::process::Child;
 use url::Url;
 
 use super::{Client, Exit, Failure, Trust};
@@ -14,7 +15,7 @@ use crate::{
     config,
     doctor::{self, Finding, Report},
     protocol::{
-        AgentName, ContextId,
+        AgentName, ContextId, restriction,
         stateful::{CALLS_ROUTE, CallList, ESCAPED},
         stop,
     },
@@ -23,6 +24,8 @@ use crate::{
 
 pub struct Local {
     pub(super) client: Client,
+    /// The process that forwards the port, which ends with this.
+    _forwarder: Option<Box<Child>>,
 }
 
 /// Entries stay JSON, so that `--json` passes on the fields of a newer sidecar.
@@ -35,7 +38,12 @@ pub struct Catalogue {
 impl Local {
     pub fn at(url: &Url) -> Result<Self, Failure> {
         let remedy = "start a sidecar, or name one with --url, --config or AGENT_REACH_URL";
-        Ok(Self { client: Client::new(url, Trust::System, remedy)? })
+        Ok(Self { client: Client::new(url, Trust::System, remedy)?, _forwarder: None })
+    }
+
+    pub(super) fn forwarded(url: &Url, forwarder: Child) -> Result<Self, Failure> {
+        let client = Client::new(url, Trust::System, "see the log of the pod's sidecar")?;
+        Ok(Self { client, _forwarder: Some(Box::new(forwarder)) })
     }
 
     /// One agent, or all that pass the catalogue's `filters`.
@@ -89,6 +97,30 @@ impl Local {
         self.client.read_json(answer).await
     }
 
+    /// Returns when any drain has ended, and the sidecar takes calls again.
+    pub async fn resume(&self) -> Result<Value, Failure> {
+        let answer = self.client.send(self.client.request(Method::DELETE, "/v1/drain")).await?;
+        self.client.read_json(answer).await
+    }
+
+    pub async fn restrictions(&self) -> Result<Value, Failure> {
+        self.client.json(restriction::ROUTE).await
+    }
+
+    /// With nothing `asked`, lifts the caller's restriction.
+    pub async fn restrict(&self, caller: &str, asked: Option<Value>) -> Result<Value, Failure> {
+        let route = format!("{}/{}", restriction::ROUTE, route_name(caller)?);
+        let request = match asked {
+            Some(asked) => self.client.request(Method::PUT, &route).json(&asked),
+            None => self.client.request(Method::DELETE, &route),
+        };
+        self.client.read_json(self.client.send(request).await?).await
+    }
+
+    pub(super) async fn examination(&self) -> Result<Report, Failure> {
+        self.client.json("/v1/doctor").await
+    }
+
     pub async fn accept_loss(&self) -> Result<Value, Failure> {
         let request = self.client.request(Method::POST, "/v1/store/accept-loss");
         self.client.read_json(self.client.send(request).await?).await
@@ -97,7 +129,7 @@ impl Local {
     /// The sidecar's own examination. One that does not run is examined here instead, from its
     /// settings: those in `file`, or in the variables of its container.
     pub async fn doctor(&self, file: Option<&Path>) -> anyhow::Result<Report> {
-        let away = match self.client.json("/v1/doctor").await {
+        let away = match self.examination().await {
             Err(failure) if failure.exit == Exit::Unreachable => failure,
             answered => return Ok(answered?),
         };
@@ -109,6 +141,14 @@ impl Local {
         );
         doctor::examine_settings(&settings, absent).await
     }
+}
+
+/// Whether `given`, which may leave the namespace out, names the agent `<namespace>/<id>`.
+pub fn is_named(agent: &str, given: &str) -> bool {
+    let (given, Ok(agent)) = (given.trim().to_ascii_lowercase(), agent.parse::<AgentName>()) else {
+        return false;
+    };
+    [agent.as_str(), &agent.route(), agent.id()].contains(&given.as_str())
 }
 
 /// Takes `<namespace>/<id>` too, since that is how every listing shows an agent.

@@ -1,8 +1,10 @@
 //! What the command-line tools do, apart from their flags and output. They are clients: of an
-//! agent, or of a sidecar's local API.
+//! agent, of a sidecar's local API, or of Kubernetes.
 
 pub mod call;
 mod client;
+mod cluster;
+mod examine;
 mod failure;
 pub mod keys;
 mod local;
@@ -11,6 +13,7 @@ pub mod sign;
 mod target;
 
 pub use client::{Client, Trust, parse_url};
+pub use cluster::{Cluster, Pod};
 pub use failure::{Exit, Failure};
-pub use local::Local;
+pub use local::{Catalogue, Local, is_named};
 pub use target::{Place, Target};

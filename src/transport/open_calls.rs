@@ -14,7 +14,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, SetOnce},
+    sync::{Notify, watch},
     time::Instant,
 };
 
@@ -36,7 +36,7 @@ pub struct OpenCalls {
     /// Those of them that are event streams on which nothing happens.
     idle: AtomicUsize,
     /// When a drain began to wait for them.
-    closing: SetOnce<Instant>,
+    closing: watch::Sender<Option<Instant>>,
     limit: usize,
     names: RandomState,
     by_party: [AtomicUsize; GROUPS],
@@ -59,7 +59,7 @@ impl OpenCalls {
         Arc::new(Self {
             count: AtomicUsize::new(0),
             idle: AtomicUsize::new(0),
-            closing: SetOnce::new(),
+            closing: watch::Sender::default(),
             limit,
             names: RandomState::new(),
             by_party: [const { AtomicUsize::new(0) }; GROUPS],
@@ -110,7 +110,7 @@ impl OpenCalls {
 
     /// Resolves when no call is open. From now on, event streams that stay idle are cut.
     pub async fn finished(&self) {
-        let _ = self.closing.set(Instant::now());
+        self.closing.send_modify(|since| *since = since.or(Some(Instant::now())));
         loop {
             let none_left = self.none_left.notified();
             if self.count() == 0 {
@@ -118,6 +118,11 @@ impl OpenCalls {
             }
             none_left.await;
         }
+    }
+
+    /// The drain is called off.
+    pub fn reopen(&self) {
+        self.closing.send_replace(None);
     }
 }
 
@@ -136,8 +141,11 @@ impl OpenCall {
 
     /// Waits for a drain, and gives the time at which it began.
     pub(super) fn closing(&self) -> impl Future<Output = Instant> + use<> {
-        let calls = self.calls.clone();
-        async move { *calls.closing.wait().await }
+        let mut closing = self.calls.closing.subscribe();
+        async move {
+            let since = closing.wait_for(Option::is_some).await.ok().and_then(|since| *since);
+            since.unwrap_or_else(Instant::now)
+        }
     }
 }
 

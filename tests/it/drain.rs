@@ -95,3 +95,26 @@ async fn a_call_that_never_ends_holds_the_exit_only_until_the_time_out() {
     assert!(pair.worker.process.exited().await.success());
     assert!(stream.bytes().await.is_err());
 }
+
+#[tokio::test]
+async fn a_drained_instance_is_listed_as_such_and_can_be_put_back_again_and_again() {
+    let agent = Agent::echo().await;
+    let pair = Pair::with(agent.port, json!({"drain": {"grace": "1ms"}})).await;
+    let (caller, worker) = (pair.caller.url(""), pair.worker.url(""));
+    let is_listed = async |state| reach(&["agents", "--url", &caller]).await.ok().contains(state);
+    let call = async || pair.caller.post("/agents/worker/x").answer().await;
+    for _ in 0..2 {
+        reach(&["drain", "--url", &worker]).await.ok();
+        eventually("it is listed as drained", async || is_listed("drained").await).await;
+        eventually("callers take it for gone", async || call().await.status == 404).await;
+        assert!(!pair.worker.is_ready().await && pair.worker.status().await["drained"] == true);
+
+        reach(&["drain", "--undo", "--url", &worker]).await.ok();
+        eventually("it takes calls", async || call().await.status == 200).await;
+        assert!(pair.worker.is_ready().await && is_listed("ready").await);
+    }
+    reach(&["drain", "--url", &worker]).await.ok();
+    pair.worker.process.signal(Signal::TERM);
+    assert!(pair.worker.process.exited().await.success());
+    assert!(pair.mesh.etcd.records("demo/worker/").await.is_empty());
+}

@@ -47,6 +47,7 @@ mod redis_cluster;
 mod reference;
 mod registry;
 mod replaying;
+mod restrictions;
 mod results;
 mod retries;
 mod routing;

@@ -197,8 +197,20 @@ async fn every_documented_response_is_given_and_fits_its_schema() {
     for (status, sidecar) in [(200, &worker), (400, &caller), (503, &storeless)] {
         spec.check(status, sidecar.post("/v1/store/accept-loss")).await;
     }
+    for (status, sidecar) in [(200, &worker), (400, &caller)] {
+        let other = |method| sidecar.request(method, "/v1/restrictions/other");
+        spec.check(status, other(Method::PUT).json(&json!({"rps": 2, "for": "1h"}))).await;
+        spec.check(status, sidecar.get("/v1/restrictions")).await;
+        spec.check(status, other(Method::DELETE)).await;
+    }
     spec.check(202, worker.post("/v1/drain")).await;
     spec.check(200, worker.post("/v1/drain?wait=true")).await;
+    spec.check(200, worker.request(Method::DELETE, "/v1/drain")).await;
+    let lingering = json!({"drain": {"grace": "3s"}});
+    let stopping = mesh.sidecar("stopping").agent(agent.port).settings(lingering).start().await;
+    stopping.process.signal(Signal::TERM);
+    stopping.process.wait_for_log("draining").await;
+    spec.check(503, stopping.request(Method::DELETE, "/v1/drain")).await;
     assert_eq!(spec.unseen.take(), BTreeSet::new(), "documented, but never seen");
 }
 

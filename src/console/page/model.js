@@ -10,7 +10,7 @@ const REFUSING = 0.05;
 const STUCK = 3;
 
 const RANK = { bad: 0, warn: 1, good: 2 };
-export const STATE_LEVEL = { ready: 'good', degraded: 'warn', unhealthy: 'bad', draining: 'warn' };
+export const STATE_LEVEL = { ready: 'good', degraded: 'warn', unhealthy: 'bad', draining: 'warn', drained: 'warn' };
 
 export const isFailing = ({ calls, failed }) => failed > 0 && failed >= calls * FAILING;
 export const isRefusing = ({ calls, refused }) => refused > 0 && refused >= calls * REFUSING;
@@ -26,6 +26,7 @@ export function judge(mesh) {
   const byName = new Map(mesh.agents.map((agent) => [agent.name, agent]));
   for (const agent of mesh.agents) {
     [agent.namespace, agent.id] = agent.name.split('/');
+    agent.instances.filter(({ drained }) => drained).forEach((instance) => (instance.state = 'drained'));
     Object.assign(agent, { callers: [], callees: [] });
   }
   for (const edge of mesh.edges) {
@@ -63,6 +64,7 @@ function judgeAgent(agent) {
     of('unhealthy'),
     of('degraded'),
     of('draining'),
+    of('drained'),
     callers.some(isRefusing) && `${percent(agent.refused, agent.calls)} of calls refused`,
     unrouted.length > 0 && `${plural(unrouted.reduce((sum, { calls }) => sum + calls, 0), 'call')} to a capability found no agent`,
     agent.suspicious > 0 && plural(agent.suspicious, 'suspicious result'),

@@ -49,7 +49,7 @@ function attention(mesh, at) {
 
 function card(mesh, agent, at) {
   const causes = [...causesOf(agent.callers.filter((edge) => isFailing(edge) || isRefusing(edge))), ...unroutedOf(agent)];
-  const sick = agent.instances.find(({ state, reason }) => reason && state !== 'draining');
+  const sick = agent.instances.find(({ state, reason }) => reason && !state.startsWith('drain'));
   const suspicion = mesh.suspicions.find((found) => found.agent === agent.name);
   return html('article.card', { class: agent.level, 'data-key': agent.name },
     html('a.name', { href: link({ agent: agent.name, only: at.only }) }, agent.name),

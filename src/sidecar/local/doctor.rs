@@ -31,7 +31,7 @@ fn itself(sidecar: &Sidecar) -> Finding {
     let unloaded = status["problems"].as_array().into_iter().flatten();
     let unloaded: Vec<_> = unloaded.filter_map(|problem| problem.as_str()).collect();
     if !blockers.is_empty() {
-        let remedy = "mend what is named; it then becomes ready by itself, unless it is draining";
+        let remedy = "mend what is named; it then becomes ready by itself, or after a drain with `reach drain --undo`";
         Finding::fail("sidecar", format!("not ready: {}", blockers.join("; ")), remedy)
     } else if !unloaded.is_empty() {
         let remedy = "mend that file and try it with `reach check`; it is then loaded by itself";
