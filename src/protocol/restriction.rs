@@ -29,7 +29,9 @@ impl Restriction {
         } else if !(Duration::from_secs(1)..=Self::LONGEST).contains(&lasts) {
             "a restriction lasts from 1s to 30d: for longer, use policy.deny or rate_limit"
         } else {
-            return Ok(Self { caller, rps, until: SystemTime::now() + lasts });
+            let end = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + lasts;
+            let until = SystemTime::UNIX_EPOCH + Duration::from_secs(end.as_secs() + 1);
+            return Ok(Self { caller, rps, until });
         };
         Err(Problem::refusal(Code::BadRequest, fault))
     }

@@ -85,9 +85,12 @@ pub enum Op {
         life: Duration,
     },
     List,
-    /// The items of a list that have one of these words in them. No word has a space.
+    /// Looks at up to `count` items of a list, before its last `skip`. Gives how many those were, and
+    /// then the ones that have any of the words in them. No word has a space.
     Find {
         words: Vec<String>,
+        skip: usize,
+        count: usize,
     },
     /// Gives the bytes that the store holds and its limit, or nothing. The key is not read.
     Memory,

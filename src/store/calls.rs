@@ -1,7 +1,7 @@
 //! The records of single calls that sidecars leave for the console. They are a cache: an agent's
 //! oldest go once they pass its budget, and they never take the room that keys need.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +18,8 @@ const LIFE: Duration = Duration::from_secs(900);
 
 /// Records in one item of a list. A search fetches whole items.
 const CHUNK: usize = 50;
+/// Items looked at in one step of a search: few enough that no keyed call waits long behind it.
+const SEARCH_STEP: usize = 16;
 /// Items in one list: more than any budget holds.
 const MOST_CHUNKS: usize = 100_000;
 
@@ -44,16 +46,28 @@ impl Store {
 
     /// The agent's records whose context, trace, chain or own id is one of `ids`.
     pub(super) async fn calls(&self, ids: &[String]) -> Result<Vec<CallRecord>, StoreError> {
-        let mut batch = Batch::default();
         // One period ahead, for a sidecar whose clock is.
         let periods = (now_ms() - millis(LIFE)) / millis(PERIOD)..=now_ms() / millis(PERIOD) + 1;
         let keys =
             periods.flat_map(|at| [NOTABLE, LONE].map(|(cache, _)| self.calls_key(cache, at)));
-        let slots =
-            Vec::from_iter(keys.map(|key| batch.add(key, Op::Find { words: ids.to_vec() })));
-        let replies = self.run(batch).await?;
-        let items = slots.into_iter().flat_map(|slot| replies.list(slot));
-        let chunks = items.filter_map(|item| decode::<Chunk<Vec<CallRecord>>>(item));
+        // An item is seen twice if its list grows meanwhile.
+        let (mut keys, mut items) = (Vec::from_iter(keys), BTreeSet::new());
+        for skip in (0..MOST_CHUNKS).step_by(SEARCH_STEP) {
+            let (mut batch, find) =
+                (Batch::default(), Op::Find { words: ids.to_vec(), skip, count: SEARCH_STEP });
+            let asked =
+                Vec::from_iter(keys.drain(..).map(|key| (batch.add(&key, find.clone()), key)));
+            let replies = self.run(batch).await?;
+            for (slot, key) in asked {
+                let Some((looked_at, found)) = replies.list(slot).split_first() else { continue };
+                items.extend(found.iter().cloned());
+                keys.extend((*looked_at == SEARCH_STEP.to_string()).then_some(key));
+            }
+            if keys.is_empty() {
+                break;
+            }
+        }
+        let chunks = items.iter().filter_map(|item| decode::<Chunk<Vec<CallRecord>>>(item));
         let is_wanted = |call: &CallRecord| {
             let own = [&call.context, &call.trace].into_iter().chain(&call.chain).chain(&call.id);
             own.into_iter().any(|id| ids.contains(id))

@@ -115,11 +115,14 @@ impl Keys {
             Op::Guard { .. } | Op::Memory => return Reply::Nothing,
             Op::Get => return self.value(key).cloned().map_or(Reply::Nothing, Reply::Value),
             Op::List => return Reply::List(self.items(key).cloned().collect()),
-            Op::Find { words } => {
+            Op::Find { words, skip, count } => {
+                let items = Vec::from_iter(self.items(key).rev().skip(*skip).take(*count));
                 let has =
                     |item: &Bytes, word: &String| memmem::find(item, word.as_bytes()).is_some();
-                let found = self.items(key).filter(|item| words.iter().any(|word| has(item, word)));
-                return Reply::List(found.cloned().collect());
+                let looked_at = std::iter::once(items.len().to_string().into());
+                let found =
+                    items.into_iter().filter(|item| words.iter().any(|word| has(item, word)));
+                return Reply::List(looked_at.chain(found.cloned()).collect());
             }
             Op::Ranked { up_to, limit } => {
                 let ranks = self.ranks(key).into_iter().flatten();

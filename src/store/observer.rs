@@ -119,8 +119,21 @@ mod tests {
     use crate::{
         protocol::{ContextId, MessageId},
         store::{Transcript, Turn},
-        telemetry::Traffic,
+        telemetry::{Records, Traffic},
     };
+
+    #[tokio::test]
+    async fn in_memory_it_finds_a_call_wherever_it_is_in_a_long_list() {
+        let shop = "demo/shop".parse().unwrap();
+        let store = Store::shared_memory(&shop);
+        let call = |n| CallRecord { trace: format!("trace-{n}"), ..CallRecord::default() };
+        let records = Records { notable: (0..2000).map(call).collect(), lone: Vec::new() };
+        store.report(Report::new("0", Duration::ZERO, <_>::default()), records).await.unwrap();
+        for n in [0, 1, 1199, 1200, 1999] {
+            let found = store.observer().calls(&shop, &[call(n).trace]).await.unwrap();
+            assert_eq!(found, [call(n)]);
+        }
+    }
 
     /// The integration tests ask the same of Redis.
     #[tokio::test]

@@ -17,6 +17,7 @@ BANK, CRAWLER = f"{SHOP}/bank", f"{WEB}/crawler"
 def reach(*arguments: str, code: int | None = 0) -> Object:
     target = os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")
     program = os.environ.get("REACH_BIN", f"{target}/debug/reach")
+    assert os.path.exists(program), "run `cargo build`, or name a reach binary in REACH_BIN"
     done = attempt(program, *arguments, "--json", f"--kube-context={CONTEXT}")
     assert code in (done.returncode, None), (
         f"reach {' '.join(arguments)}\n{done.stdout}{done.stderr}"

@@ -89,9 +89,10 @@ local function is_within(tally, now, most, headroom, unless)
   return count < tonumber(most) and (count == 0 or count * headroom <= room(1))
 end
 
-local function find(key, words)
-  local found = {}
-  for _, item in ipairs(call('LRANGE', key, 0, -1)) do
+local function find(key, words, last, count)
+  local items = call('LRANGE', key, -last - count, -last - 1)
+  local found = {tostring(#items)}
+  for _, item in ipairs(items) do
     for word in words:gmatch('%S+') do
       if item:find(word, 1, true) then found[#found + 1] = item break end
     end
@@ -130,7 +131,7 @@ for i, key in ipairs(KEYS) do
     call('PEXPIRE', key, a)
   elseif verb == 'memory' then reply = {memory()}
   elseif verb == 'list' then reply = call('LRANGE', key, 0, -1)
-  elseif verb == 'find' then reply = find(key, a)
+  elseif verb == 'find' then reply = find(key, a, b, c)
   elseif verb == 'rank' then
     call('ZADD', key, c, d)
     call('ZREMRANGEBYRANK', key, 0, -b - 1)

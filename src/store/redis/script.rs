@@ -66,7 +66,9 @@ pub fn command(batch: &Batch, load: bool, in_cluster: bool) -> Cmd {
             Op::Push { item, keep, life } => command.arg((3, "push", ms(life), keep, &item[..])),
             Op::Memory => command.arg((0, "memory")),
             Op::List => command.arg((0, "list")),
-            Op::Find { words } => command.arg((1, "find", words.join(" "))),
+            Op::Find { words, skip, count } => {
+                command.arg((3, "find", words.join(" "), skip, count))
+            }
             Op::Rank { member, score, keep, life } => {
                 command.arg((4, "rank", ms(life), keep, score, &member[..]))
             }

@@ -59,6 +59,24 @@ async fn either_id_gives_the_whole_tree_whichever_header_the_agents_copy() {
 }
 
 #[tokio::test]
+async fn a_search_goes_through_a_long_list_and_past_what_it_cannot_read() {
+    let (etcd, redis) = tokio::join!(Etcd::start(), Redis::start());
+    let period = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() / 300;
+    let trace = |n: usize| format!("{:032x}", n + 1);
+    let chunk = |n| {
+        let call = json!({"id": trace(n)[16..], "trace": trace(n), "to": "demo/a", "status": 200, "later": 1});
+        json!({"format": 1, "calls": [call]}).to_string()
+    };
+    let items = Vec::from_iter((0..47).map(chunk).chain([format!("damaged {}", trace(0))]));
+    let key = format!("agent-reach:{{demo/a}}:edges:calls:{period}");
+    let () = redis.connection().await.rpush(key, items).await.unwrap();
+    let console = Console::of(&etcd, &redis).await;
+    for n in [0, 15, 16, 31, 32, 46] {
+        console.shows_tree(&trace(n), &["demo/a 200"]).await;
+    }
+}
+
+#[tokio::test]
 async fn records_keep_to_their_budget_and_out_of_the_room_for_keys() {
     let (mesh, redis, agent) = tokio::join!(Mesh::start(), Redis::start(), Agent::echo());
     // 32 KiB for calls in no chain.
