@@ -18,6 +18,7 @@ from http.client import HTTPConnection
 import admission
 import credentials
 import external
+import incident
 from agents import (
     AWAY,
     HOME,
@@ -190,6 +191,9 @@ class Mesh(unittest.TestCase):
 
     def test_03_admission(self) -> None:
         admission.check_all()
+
+    def test_03_an_incident_needs_only_a_kubeconfig(self) -> None:
+        incident.check()
 
     def test_04_a_job_whose_init_container_calls_an_agent_completes(self) -> None:
         first = container('wget -q -O - "$AGENT_REACH_URL/agents/worker/name"', "first")
