@@ -106,6 +106,7 @@ pub enum Cancel {
     /// The one with this id, in the same session.
     Request(Box<RawValue>),
     Session,
+    Task,
 }
 
 /// What a request leads to.

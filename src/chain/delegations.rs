@@ -14,6 +14,7 @@ use http::HeaderValue;
 use lru::LruCache;
 use parking_lot::Mutex;
 
+use super::limits::too_deep;
 use crate::{
     config::ChainSettings,
     identity::Identity,
@@ -119,12 +120,8 @@ impl Delegations {
             )));
         }
         if chain.len() > self.settings.max_depth.into() {
-            let (route, name) = (describe_route(chain.iter().chain([&self.name])), &self.name);
-            let detail = format!(
-                "this call is {} deep, and {route}: end the chain, or raise chain.max_depth of {name}",
-                chain.len()
-            );
-            return Err(Problem::refusal(Code::ChainLimit, detail));
+            let route = describe_route(chain.iter().chain([&self.name]));
+            return Err(too_deep(chain.len(), &route, &self.name));
         }
         if origin.begun > now() + MAX_SKEW * 1000 {
             let detail =

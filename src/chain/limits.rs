@@ -29,22 +29,27 @@ impl Limits {
 
     /// Counts one call.
     pub fn admit(&self, call: &Position) -> Result<(), Problem> {
-        let refuse = |what: String, setting: &str| {
-            let (route, name) = (call.route_to(&self.name), &self.name);
-            let detail =
-                format!("{what}, and {route}: end the chain, or raise {setting} of {name}");
-            Err(Problem::refusal(Code::ChainLimit, detail))
-        };
+        let name = &self.name;
         if call.depth() > self.settings.max_depth {
-            return refuse(format!("this call is {} deep", call.depth()), "chain.max_depth");
+            return Err(too_deep(call.depth().into(), &call.route_to(name), name));
         }
         let Some(most) = self.settings.max_calls else { return Ok(()) };
         let mut calls = self.calls.lock();
         let count = calls.get_or_insert_mut(call.chain(), || 0);
         if *count >= most.get() {
-            return refuse(format!("this chain has made {most} calls here"), "chain.max_calls");
+            let what = format!("this chain has made {most} calls here");
+            return Err(refusal(&what, &call.route_to(name), "chain.max_calls", name));
         }
         *count += 1;
         Ok(())
     }
+}
+
+pub(super) fn too_deep(depth: usize, route: &str, me: &AgentName) -> Problem {
+    refusal(&format!("this call is {depth} deep"), route, "chain.max_depth", me)
+}
+
+fn refusal(what: &str, route: &str, setting: &str, me: &AgentName) -> Problem {
+    let detail = format!("{what}, and {route}: end the chain, or raise {setting} of {me}");
+    Problem::refusal(Code::ChainLimit, detail)
 }

@@ -73,7 +73,8 @@ pub struct Parent {
 }
 
 pub struct Table {
-    cancels_children: bool,
+    /// `chain.cancel_with_parent`.
+    pub cancels_children: bool,
     state: Mutex<State>,
 }
 

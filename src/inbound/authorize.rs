@@ -53,7 +53,7 @@ impl Inbound {
 
     /// It comes after authorization, so that a refused caller cannot use up the others' share.
     pub(super) fn limit(&self, call: &InboundCall) -> Result<(), Problem> {
-        self.chains.stops.admit(call.context, &call.initiator)?;
+        self.check_stops(call)?;
         self.chains.limits.admit(&call.position)?;
         self.restrictions.limit(&call.caller)?;
         self.rates.admit(call.active.profile.rate_limit, call.context, || call.direct_caller())

@@ -25,9 +25,9 @@ impl Inbound {
         if call.method != Method::POST {
             return Err(self.not_granted(&call));
         }
-        let grant =
+        let mut grant =
             self.store.callback_grant(&call.caller, call.message.as_str(), call.target.as_str());
-        let taken = match grant.take(call.timeout + LEASE_MARGIN).await? {
+        let taken = match grant.take(call.context, call.timeout + LEASE_MARGIN).await? {
             GrantState::Taken(taken) => taken,
             GrantState::Missing => return Err(self.not_granted(&call)),
             GrantState::Spent => {

@@ -78,6 +78,14 @@ impl Inbound {
         Ok(())
     }
 
+    /// A cancellation gets through, since a server may go on working until it has one.
+    pub(super) fn check_stops(&self, call: &InboundCall) -> Result<(), Problem> {
+        match call.operation.cancels {
+            Some(_) => Ok(()),
+            None => self.chains.stops.admit(call.context, &call.initiator),
+        }
+    }
+
     /// Enters the call in the table of those being served, and gives it its trace and its handle.
     pub(super) fn begin_delivery(&self, call: &mut InboundCall) -> Result<Delivery, Problem> {
         let may_be_slow = call.capability().is_some_and(|capability| capability.long_running)
@@ -98,8 +106,8 @@ impl Inbound {
             delegation: call.held.take(),
         });
         // Again, since it may have waited for a slot or for the store.
-        self.chains.stops.admit(call.context, &call.initiator)?;
-        let header = handle.header();
+        self.check_stops(call)?;
+        let (fields, header) = (&mut call.headers, handle.header());
         if handle.secret.is_some() {
             baggage::put_handle(fields, &header);
         }

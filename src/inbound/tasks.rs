@@ -76,6 +76,7 @@ impl Owned {
         let is_hit = |running: &&Shielded| match cancels {
             Cancel::Request(id) => running.session == session && running.request_id == id.get(),
             Cancel::Session => running.session == session && session.1.is_some(),
+            Cancel::Task => false,
         };
         let hit = Vec::from_iter(
             self.shielded.lock().values().filter(is_hit).map(|each| each.ended.clone()),

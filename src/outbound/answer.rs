@@ -2,7 +2,7 @@
 
 use http::Response;
 
-use super::{OutboundCall, classify};
+use super::{OutboundCall, chain, classify};
 use crate::{
     protocol::{Problem, headers},
     transport::Body,
@@ -14,7 +14,8 @@ const PROBLEM_LIMIT: usize = 256 << 10;
 pub fn for_caller(call: &OutboundCall, result: Result<Response<Body>, Problem>) -> Response<Body> {
     let mut response = result.unwrap_or_else(|problem| {
         let delivered = problem.delivered.max(call.delivered);
-        classify::in_session(call, problem.with_delivered(delivered)).into_response()
+        let problem = chain::explain_timeout(call, problem.with_delivered(delivered));
+        classify::in_session(call, problem).into_response()
     });
     let fields = response.headers_mut();
     fields.insert(headers::CONTEXT_ID, call.context.header.clone());

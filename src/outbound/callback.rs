@@ -8,9 +8,14 @@ use http::{HeaderValue, Method, Request, header};
 use tokio::{task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{Affinity, Destination, Outbound, OutboundCall};
+use super::{
+    Affinity, Destination, Outbound, OutboundCall, Upstream, chain::any_profile,
+    options::settle_context,
+};
 use crate::{
+    chain::Parent,
     protocol::{AgentName, Code, Problem, headers, stateful},
+    registry::Members,
     store::{Answer, CallState, Callback, Due},
     transport::{Body, Budget},
 };
@@ -39,7 +44,11 @@ const MAKE_WAY_AFTER: Duration = Duration::from_millis(100);
 
 impl Outbound {
     /// Lets the called agent post this call's result, if the call asks for that.
-    pub(super) async fn grant_callback(&self, call: &OutboundCall) -> Result<(), Problem> {
+    pub(super) async fn grant_callback(
+        &self,
+        call: &mut OutboundCall,
+        members: &Members<Upstream>,
+    ) -> Result<(), Problem> {
         let Some(target) = stateful::callback_target(&call.headers)? else { return Ok(()) };
         if !self.serves && self.directory.agent(&self.name).await?.instances.is_empty() {
             let detail = format!(
@@ -48,7 +57,12 @@ impl Outbound {
             );
             return Err(Problem::refusal(Code::BadRequest, detail));
         }
-        Ok(self.store.callback_grant(&call.to.agent, call.message.as_str(), target).open().await?)
+        let mut grant = self.store.callback_grant(&call.to.agent, call.message.as_str(), target);
+        if call.extensions.get::<Parent>().is_some_and(|parent| parent.delegation.is_some()) {
+            settle_context(call, any_profile(members))?;
+            grant = grant.in_context(call.context.id);
+        }
+        Ok(grant.open().await?)
     }
 
     /// Posts callbacks as they fall due. After `stop` it posts those that are due once more.
@@ -98,6 +112,10 @@ impl Outbound {
             Ok(status) if stateful::asks_to_repeat(status) => ("failed", status.to_string()),
             Ok(status) if status.is_success() => ("delivered", String::new()),
             Ok(status) => ("refused", status.to_string()),
+            // A retry would outlast the stop, and set the runaway going again.
+            Err(problem) if problem.code == Code::ContextStopped => {
+                ("refused", problem.to_string())
+            }
             Err(problem) => ("failed", problem.to_string()),
         };
         let help = "Attempts to post a result: delivered, refused for good, or failed and retried.";

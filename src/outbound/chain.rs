@@ -8,12 +8,12 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Response};
 use http_body::Body as _;
 use http_body_util::{BodyExt, StreamBody};
 
-use super::{CallOptions, Outbound, OutboundCall, Upstream};
+use super::{CallOptions, Outbound, OutboundCall, Upstream, options::settle_context};
 use crate::{
     chain::Parent,
     protocol::{
-        Code, Delivered, Intent, KeySource, Problem, TraceId, Traceparent, baggage, handle::Handle,
-        headers, stateful, stop::Initiator, vouched::Vouched,
+        Code, Delivered, Intent, KeySource, Problem, Profile, TraceId, Traceparent, baggage,
+        handle::Handle, headers, stateful, stop::Initiator, timeout, vouched::Vouched,
     },
     registry::Members,
     transport::{Body, BoxError},
@@ -72,6 +72,28 @@ impl Outbound {
         }
     }
 
+    /// Refuses a call that its parent does not allow.
+    pub(super) fn check_parent(
+        &self,
+        call: &mut OutboundCall,
+        members: &Members<Upstream>,
+    ) -> Result<(), Problem> {
+        if let Some(BadHandle(problem)) = call.extensions.get() {
+            return Err(problem.clone());
+        }
+        if !self.chains.open.cancels_children {
+            return Ok(());
+        }
+        if call.extensions.get::<Parent>().is_none() {
+            settle_context(call, any_profile(members))?;
+            self.find_parent_by_body(call);
+        }
+        match call.extensions.get().is_some_and(Parent::is_cancelled) && !winds_down(call) {
+            true => Err(parent_cancelled(Delivered::No)),
+            false => Ok(()),
+        }
+    }
+
     /// Tells the called sidecar of the call's lineage, initiator and delegation. The profile that is in
     /// `options` may have supplied the intent, and had the context read from the body.
     pub(super) fn continue_chain(
@@ -79,10 +101,7 @@ impl Outbound {
         call: &mut OutboundCall,
         options: &CallOptions,
     ) -> Result<(), Problem> {
-        let is_in_body = !call.context.is_named && !call.context.generated;
-        if is_in_body && call.extensions.get::<Parent>().is_none() {
-            self.find_parent_by_body(call);
-        }
+        self.find_parent_by_body(call);
         let (delegations, to) = (&self.chains.delegations, &call.to.agent);
         let parent = call.extensions.get::<Parent>();
         if let Some(parent) = parent {
@@ -112,6 +131,10 @@ impl Outbound {
     }
 
     fn find_parent_by_body(&self, call: &mut OutboundCall) {
+        let is_in_body = !call.context.is_named && !call.context.generated;
+        if !is_in_body || call.extensions.get::<Parent>().is_some() {
+            return;
+        }
         let Some(parent) = self.chains.open.matching(Some(call.context.id), None) else { return };
         if call.begins_trace {
             join_trace(&mut call.headers, &parent);
@@ -120,13 +143,14 @@ impl Outbound {
         call.extensions.insert(parent);
     }
 
-    /// Sends a call that `chain.cancel_with_parent` applies to, unless it has a key.
+    /// Sends a call that `chain.cancel_with_parent` may apply to.
     pub(super) async fn send_as_child(
         &self,
         call: &mut OutboundCall,
         members: Arc<Members<Upstream>>,
     ) -> Result<Response<Body>, Problem> {
-        let parent = call.extensions.get::<Parent>().filter(|_| !has_key(call, &members));
+        let is_spared = winds_down(call) || has_key(call, &members);
+        let parent = call.extensions.get::<Parent>().filter(|_| !is_spared);
         let Some(mut cancelled) = parent.map(|parent| Box::pin(parent.cancelled())) else {
             return self.send_with_retries(call, members).await;
         };
@@ -150,15 +174,27 @@ impl Outbound {
     }
 }
 
-/// Refuses a call that its parent does not allow.
-pub fn check_parent(call: &OutboundCall) -> Result<(), Problem> {
-    if let Some(BadHandle(problem)) = call.extensions.get() {
-        return Err(problem.clone());
+/// Names the true cause of a time-out that was the parent's, which no header of the call can lengthen.
+pub fn explain_timeout(call: &OutboundCall, mut problem: Problem) -> Problem {
+    let own = || call.timeout.unwrap_or(timeout::DEFAULT).max(call.started.elapsed());
+    if let Some(left) = call.time_left.filter(|it| problem.code == Code::Timeout && *it < own()) {
+        problem.detail = format!(
+            "no answer within the {} ms that were left of the call that this one was made for: \
+             give that call more time, or make this one async",
+            left.as_millis()
+        );
     }
-    match call.extensions.get().is_some_and(Parent::is_cancelled) {
-        true => Err(parent_cancelled(Delivered::No)),
-        false => Ok(()),
-    }
+    problem
+}
+
+/// Replicas may differ during a roll-out, and the receiver has the last word.
+pub fn any_profile(members: &Members<Upstream>) -> Option<&Profile> {
+    members.instances.iter().find_map(|instance| instance.record.profile.as_deref())
+}
+
+/// Whether the call only ends earlier work or asks about it, as an agent does once it is cancelled.
+fn winds_down(call: &OutboundCall) -> bool {
+    call.operation.cancels.is_some() || stateful::is_lookup(&call.path)
 }
 
 /// The header is the agent's own choice, so it wins over what a propagator carried.
@@ -183,9 +219,9 @@ fn join_trace(fields: &mut HeaderMap, parent: &Parent) {
     fields.insert(headers::TRACEPARENT, parent.trace.header());
 }
 
-/// By the profile of any instance. The receiver has the last word, and lets a keyed call run on.
+/// The receiver lets a keyed call run on, whatever is decided here.
 fn has_key(call: &OutboundCall, members: &Members<Upstream>) -> bool {
-    let profile = members.instances.iter().find_map(|instance| instance.record.profile.as_deref());
+    let profile = any_profile(members);
     let capability = profile.and_then(|profile| call.operation.capability(profile));
     let intent = call.intent.or_else(|| capability?.only_intent());
     match profile.and_then(|profile| profile.idempotency_of(capability).key) {

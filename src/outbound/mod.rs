@@ -160,12 +160,12 @@ impl Outbound {
         let members = self.resolve(call).await?;
         call.payload = self.read_body(call, body).await?;
         classify::classify(call, &members).await;
-        chain::check_parent(call)?;
+        self.check_parent(call, &members)?;
         self.follow_owner(call, &members).await;
         classify::follow_session(call, &members)?;
         if call.keeps_state {
             Box::pin(self.join_session(call, &members)).await;
-            Box::pin(self.grant_callback(call)).await?;
+            Box::pin(self.grant_callback(call, &members)).await?;
         }
         Ok(members)
     }

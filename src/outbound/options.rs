@@ -55,6 +55,11 @@ impl CallOptions {
     }
 }
 
+/// Gives a call the context that it will be sent in, for a step that comes before its placement.
+pub fn settle_context(call: &mut OutboundCall, profile: Option<&Profile>) -> Result<(), Problem> {
+    CallOptions::at(call, profile).map(drop)
+}
+
 /// Routes the operation by this instance's profile, and gives the target to send.
 fn route(call: &mut OutboundCall, profile: &Profile) -> Result<PathAndQuery, Problem> {
     // A tool's name need not be ASCII.

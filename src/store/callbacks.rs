@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     CallState, Store, StoreError,
-    batch::{Batch, Op, Test},
+    batch::{Batch, Op, Replies, Test},
     digest, encode, millis, now_ms,
 };
 use crate::protocol::{AgentName, ContextId, Idempotency};
@@ -199,6 +199,12 @@ impl Store {
 }
 
 impl Grant {
+    /// For a call with a subject. Another subject's may have the same message id, and a callback
+    /// names no subject, so their contexts tell them apart.
+    pub fn in_context(&self, context: ContextId) -> Self {
+        Self { store: self.store.clone(), name: digest(&[&self.name, &context.to_string()]) }
+    }
+
     /// Made before the call is sent, and durably, so that any replica can honour it.
     pub async fn open(&self) -> Result<(), StoreError> {
         let mut batch = Batch::durable();
@@ -207,24 +213,48 @@ impl Grant {
         self.store.run(batch).await.map(drop)
     }
 
-    /// Keeps other deliveries off for `lease`, or until [`Self::close`].
-    pub async fn take(&self, lease: Duration) -> Result<GrantState, StoreError> {
-        let mut batch = Batch::default();
+    /// Keeps other deliveries off for `lease`, or until [`Self::close`]. If there is a grant for
+    /// `context` alone, this becomes that one.
+    pub async fn take(
+        &mut self,
+        context: ContextId,
+        lease: Duration,
+    ) -> Result<GrantState, StoreError> {
+        let (narrow, mut batch) = (self.in_context(context), Batch::default());
+        let of_narrow = narrow.take_in(&mut batch, lease);
+        let (_, of_own) =
+            batch.when([(narrow.key(), Test::Absent)], |batch| self.take_in(batch, lease));
+        let replies = self.store.run(batch).await?;
+        Ok(match of_narrow(&replies) {
+            GrantState::Missing => of_own(&replies),
+            state => {
+                *self = narrow;
+                state
+            }
+        })
+    }
+
+    /// Gives the way to read what came of it.
+    fn take_in(
+        &self,
+        batch: &mut Batch,
+        lease: Duration,
+    ) -> impl Fn(&Replies) -> GrantState + use<> {
         let tests = [
             (self.key(), Test::Present),
             (self.key(), Test::Differs(SPENT)),
             (self.busy_key(), Test::Absent),
         ];
-        let (guards, _) =
-            batch.when(tests, |batch| batch.add(self.busy_key(), Op::set(Bytes::new(), lease)));
-        let open = batch.add(self.key(), Op::Get);
-        let replies = self.store.run(batch).await?;
-        Ok(match guards.iter().position(|guard| !replies.passed(*guard)) {
+        let (guards, open) = batch.when(tests, |batch| {
+            batch.add(self.busy_key(), Op::set(Bytes::new(), lease));
+            batch.add(self.key(), Op::Get)
+        });
+        move |replies: &Replies| match guards.iter().position(|guard| !replies.passed(*guard)) {
             Some(0) => GrantState::Missing,
             Some(1) => GrantState::Spent,
             Some(_) => GrantState::Busy,
             None => GrantState::Taken(replies.value(open).cloned().unwrap_or_default()),
-        })
+        }
     }
 
     /// Ends a delivery. Only one that the agent accepted uses the grant up.

@@ -306,19 +306,32 @@ async fn a_callback_is_sent_by_one_replica_at_a_time(store: Store) {
 }
 
 async fn a_grant_is_for_one_callee_one_path_and_one_acceptance(store: Store) {
-    let grant = store.callback_grant(&agent("bank"), "m", "/done");
+    let named = || store.callback_grant(&agent("bank"), "m", "/done");
+    let (mut grant, context) = (named(), ContextId::generate());
     grant.open().await.unwrap();
     for (callee, id, path) in [("thief", "m", "/done"), ("bank", "n", "/done"), ("bank", "m", "/")]
     {
-        let other = store.callback_grant(&agent(callee), id, path);
-        assert_eq!(other.take(MINUTE).await.unwrap(), GrantState::Missing);
+        let mut other = store.callback_grant(&agent(callee), id, path);
+        assert_eq!(other.take(context, MINUTE).await.unwrap(), GrantState::Missing);
     }
     for accepted in [false, true] {
-        let GrantState::Taken(taken) = grant.take(MINUTE).await.unwrap() else { panic!() };
-        assert_eq!(grant.take(MINUTE).await.unwrap(), GrantState::Busy);
+        let GrantState::Taken(taken) = grant.take(context, MINUTE).await.unwrap() else { panic!() };
+        assert_eq!(grant.take(context, MINUTE).await.unwrap(), GrantState::Busy);
         grant.close(taken, accepted).await;
     }
-    assert_eq!(grant.take(MINUTE).await.unwrap(), GrantState::Spent);
+    assert_eq!(grant.take(context, MINUTE).await.unwrap(), GrantState::Spent);
+
+    let subjects = [(); 2].map(|()| ContextId::generate());
+    for context in subjects {
+        named().in_context(context).open().await.unwrap();
+    }
+    named().open().await.unwrap();
+    for context in subjects.into_iter().chain([context]) {
+        let mut grant = named();
+        let GrantState::Taken(taken) = grant.take(context, MINUTE).await.unwrap() else { panic!() };
+        grant.close(taken, true).await;
+        assert_eq!(named().take(context, MINUTE).await.unwrap(), GrantState::Spent);
+    }
 }
 
 async fn a_duplicate_that_left_to_poll_hears_that_the_call_was_not_delivered(store: Store) {

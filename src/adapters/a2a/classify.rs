@@ -15,7 +15,7 @@ use crate::{
     adapters::{
         json::{self, Object, fold},
         jsonrpc,
-        operation::{Classifier, Endpoint, Operation, References, Request},
+        operation::{Cancel, Classifier, Endpoint, Operation, References, Request},
     },
     protocol::{Code, MessageId, Problem, Protocol, RoutePath, excerpt},
 };
@@ -34,6 +34,7 @@ const EXTENDED_CARDS: [&str; 3] =
     ["/extendedagentcard", "/v1/card", "/agent/authenticatedextendedcard"];
 
 const LISTINGS: [&str; 2] = ["ListTasks", "tasks/list"];
+const CANCELS: [&str; 2] = ["CancelTask", "tasks/cancel"];
 
 static JSON_RPC: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(br#""jsonrpc""#));
 
@@ -171,6 +172,9 @@ fn read(
     operation.translates_answer |= ends_in(request.path, &EXTENDED_CARDS);
     ids.in_target(request);
     operation.is_inert = !ids.minted.is_empty();
+    if ends_in(request.path, &[":cancel"]) {
+        operation.cancels = Some(Cancel::Task);
+    }
     if let Err(why) = json::check_encoding(request.fields)
         && request.body.is_some_and(|body| !body.is_empty())
     {
@@ -192,6 +196,9 @@ fn read(
     params.check_keys(&[&["id"][..], &TASK_ID].concat())?;
     let action = Action::of(&method);
     operation.is_inert = action.is_some() || LISTINGS.contains(&&*method);
+    if CANCELS.contains(&&*method) {
+        operation.cancels = Some(Cancel::Task);
+    }
     match action {
         Some(Action::Send) => read_send(&params, operation, ids)?,
         Some(Action::GetCard) => operation.translates_answer = true,

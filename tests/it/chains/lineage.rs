@@ -126,6 +126,31 @@ async fn a_cancelled_call_takes_its_children_with_it_but_for_keyed_ones() {
 }
 
 #[tokio::test]
+async fn a_child_whose_context_is_in_its_body_is_refused_with_its_parent() {
+    let line = Line::start(json!({"chain": {"cancel_with_parent": true}})).await;
+    let _tools = line.tools().await;
+    let (parent, open) = line.middle.receive(line.first("/hold")).await;
+    let body = json!({"task_spec": {}, "context_id": parent.header(CONTEXT)});
+    let plan = || line.middle.sidecar.post("/agents/tools/plan").json(&body).answer();
+    plan().await.ok();
+    drop(open);
+    line.middle.sees_cancelled(1).await;
+    plan().await.problem(409, "parent_cancelled");
+}
+
+#[tokio::test]
+async fn a_time_out_says_whether_it_was_the_parents() {
+    let line = Line::start(json!({})).await;
+    for (parents, own, is_parents) in [(2000, 900_000, true), (900_000, 50, false)] {
+        let first = line.first("/hold").header("agent-reach-timeout-ms", parents);
+        let (parent, _open) = line.middle.receive(first).await;
+        let child = line.onward("/hold").header("agent-reach-timeout-ms", own);
+        let problem = copying(child, HANDLE, &parent).answer().await.problem(504, "timeout");
+        assert_eq!(problem.to_string().contains("was made for"), is_parents, "{problem}");
+    }
+}
+
+#[tokio::test]
 async fn by_default_children_outlive_a_cancelled_call() {
     let line = Line::start(json!({})).await;
     let (parent, open) = line.middle.receive(line.first("/hold")).await;

@@ -9,7 +9,7 @@ use std::{future::pending, sync::Arc};
 
 use bytes::Bytes;
 use http_body::Frame;
-use reqwest::RequestBuilder;
+use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
@@ -48,6 +48,16 @@ impl Line {
             Station::start(plan("worker"))
         );
         Self { caller, middle, worker, mesh }
+    }
+
+    /// `demo/tools`, which is taken to speak MCP and A2A.
+    async fn tools(&self) -> Station {
+        let profile = json!({"capabilities": [
+            {"name": "mcp", "protocol": "mcp"},
+            {"name": "a2a", "protocol": "a2a", "path": "/a2a/*"},
+            {"name": "plan", "task_spec": true},
+        ]});
+        Station::start(self.mesh.sidecar("tools").profile(profile)).await
     }
 
     fn first(&self, path: &str) -> RequestBuilder {
@@ -128,6 +138,20 @@ fn depth(call: &Call) -> u32 {
 /// Copies one header of a call that is being served.
 fn copying(request: RequestBuilder, name: &str, from: &Call) -> RequestBuilder {
     request.header(name, from.header(name).unwrap())
+}
+
+/// Each way in which MCP and A2A end work, as requests to `demo/tools`.
+fn cancellations(from: &Sidecar) -> [RequestBuilder; 4] {
+    let rpc = |path: &str, method: &str, params: Value| {
+        let message = json!({"jsonrpc": "2.0", "method": method, "params": params});
+        from.post(&format!("/agents/tools{path}")).json(&message)
+    };
+    [
+        rpc("/mcp", "notifications/cancelled", json!({"requestId": 1})),
+        rpc("/a2a", "tasks/cancel", json!({"id": "t"})),
+        rpc("/a2a", "CancelTask", json!({"id": "t"})),
+        from.post("/agents/tools/a2a/tasks/t:cancel"),
+    ]
 }
 
 fn delegating(request: RequestBuilder) -> RequestBuilder {

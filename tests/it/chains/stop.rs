@@ -114,3 +114,27 @@ async fn a_stop_outlasts_etcd_and_one_that_cannot_be_made_says_why() {
     stop(&line.middle.sidecar, OTHER).answer().await.problem(503, "unavailable");
     call().answer().await.problem(409, "context_stopped");
 }
+
+#[tokio::test]
+async fn a_stopped_context_takes_cancellations_and_its_callbacks_are_given_up() {
+    let line = Line::start(json!({})).await;
+    let (tools, from) = (line.tools().await, &line.middle.sidecar);
+    let job = line.onward("/hold").header(CONTEXT, RUNAWAY).header("idempotency-key", "1");
+    let job = job.header("prefer", "respond-async").header("agent-reach-callback", "/done");
+    job.answer().await.ok();
+    stop(from, RUNAWAY).answer().await.ok();
+    for path in ["/agents/tools/a2a", "/agents/middle/x"] {
+        is_refused(|| from.post(path).header(CONTEXT, RUNAWAY)).await;
+    }
+    for cancellation in cancellations(from) {
+        let call = tools.serve(cancellation.header(CONTEXT, RUNAWAY)).await;
+        assert_eq!(call.header(CONTEXT), Some(RUNAWAY));
+    }
+
+    from.request(Method::DELETE, "/v1/calls/worker/1").answer().await.ok();
+    let posted = async |result| {
+        line.worker.sidecar.metrics().await.sum("reach_callbacks_total", &[("result", result)])
+    };
+    eventually("it is given up", async || posted("refused").await == 1.).await;
+    assert_eq!(posted("failed").await, 0.);
+}

@@ -180,6 +180,31 @@ async fn keys_sessions_and_results_are_each_subjects_own_behind_an_agent() {
 }
 
 #[tokio::test]
+async fn two_subjects_calls_with_one_message_id_each_get_their_callback() {
+    let both = std::sync::Arc::new(tokio::sync::Barrier::new(2));
+    let agent = Agent::start(move |call| {
+        let both = both.clone();
+        async move {
+            both.wait().await;
+            reply_json(200, call.subject()["sub"].clone())
+        }
+    })
+    .await;
+    let chain = Chain::start(|world| world.worker(agent.port)).await;
+    for user in ["alice", "bob"] {
+        let job = chain.onward("/x", &chain.handle(json!({"sub": user})).await);
+        let job = job.header("idempotency-key", "1").header("prefer", "respond-async");
+        job.header("agent-reach-callback", "/done").answer().await.ok();
+    }
+    eventually("both results arrive", async || {
+        let calls = chain.middle_agent.calls();
+        let has = |user| calls.iter().any(|call| call.uri == "/done" && call.json() == user);
+        has("alice") && has("bob")
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn an_mcp_session_is_its_subjects_own_unless_the_agent_opened_it_for_itself() {
     let agent = PythonAgent::start("tests/agents/mcp_agent.py", &[]).await;
     let profile = json!({"capabilities": [{"name": "wipe", "on_behalf_of": ["admin"]}]});
