@@ -1,6 +1,7 @@
 //! The sidecar's parsers, compiled from their own files at the module paths that they expect. The
 //! library keeps them private, and depending on it would instrument hundreds of crates.
 
+pub mod chain;
 pub mod lax;
 
 #[path = "../../src/protocol/mod.rs"]

@@ -3,6 +3,9 @@
 
 mod delegations;
 mod delivery;
+#[cfg(test)]
+#[path = "../../fuzz/src/chain.rs"]
+mod fuzz;
 mod limits;
 mod stops;
 mod table;
@@ -76,5 +79,68 @@ impl Chains {
         let find = |secret| self.delegations.find(&secret, own);
         parent.delegation = handle.secret.map(find).transpose()?;
         Ok(parent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, path::Path};
+
+    use proptest::{
+        collection::vec,
+        prelude::*,
+        sample::{Index, select},
+    };
+
+    /// What the formats give a meaning to.
+    const WORDS: [&str; 16] = [
+        "",
+        " ",
+        ";",
+        ",",
+        "=",
+        "/",
+        "-",
+        "+",
+        "%2D",
+        "0",
+        "65535",
+        "18446744073709551616",
+        "AAAA",
+        "n/a",
+        ";n/a AAAA BBBB",
+        ",agent-reach-delegation=x",
+    ];
+
+    fn seeds() -> Vec<Vec<u8>> {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds/chain");
+        let files = fs::read_dir(folder).unwrap();
+        let mut seeds = Vec::from_iter(files.map(|file| fs::read(file.unwrap().path()).unwrap()));
+        seeds.sort();
+        seeds
+    }
+
+    /// A seed in which a few stretches have been replaced, some by enough to pass a limit.
+    fn edited_seed() -> impl Strategy<Value = Vec<u8>> {
+        let times = prop_oneof![20 => Just(1_usize), 4 => 2..70_usize, 1 => 70..4000_usize];
+        let word = (select(&WORDS[..]), times).prop_map(|(word, n)| word.repeat(n).into_bytes());
+        let edit =
+            (any::<Index>(), 0..4_usize, prop_oneof![3 => word, 1 => vec(any::<u8>(), 1..3)]);
+        (select(seeds()), vec(edit, 0..4)).prop_map(|(mut text, edits)| {
+            for (place, length, new) in edits {
+                let start = place.index(text.len() + 1);
+                text.splice(start..text.len().min(start + length), new);
+            }
+            text
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn edits_of_the_fuzzers_seeds_pass_its_checks(text in edited_seed()) {
+            super::fuzz::check(&text);
+        }
     }
 }
