@@ -44,8 +44,9 @@ test-upgrade:
 	cargo test --locked --test it -- upgrade:: last_release --include-ignored
 
 # Changes the cluster that you name, as in: make test-cluster CONTEXT=kind-reach [VALUES=FILE]
+SUITES ?= mesh stores
 test-cluster: test-cluster-tools
-	$(WITH_TOOLS) $(VENV)/python tests/cluster/test_mesh.py
+	for suite in $(SUITES); do $(WITH_TOOLS) $(VENV)/python tests/cluster/test_$$suite.py || exit; done
 
 test-cluster-tools:
 	@scripts/install.sh openssl etcdctl redis-cli helm venv

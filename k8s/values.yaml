@@ -3,12 +3,22 @@ image:
   repository: agent-reach
   # Default: the chart's appVersion.
   tag: ""
+  # As in sha256:0123...; it then decides what is pulled.
+  digest: ""
   pullPolicy: IfNotPresent
   # Names of Secrets. They must exist in this namespace and in each namespace with agents.
   pullSecrets: []
 
-# Agents are spiffe://<trustDomain>/ns/<namespace>/sa/<id>. Choose it once.
+# Agents are spiffe://<trustDomain>/ns/<namespace>/sa/<id>. It cannot be changed later.
 trustDomain: cluster.local
+
+# Three etcd members, and three Redis servers with Sentinels, in place of one of each.
+highAvailability: false
+# Also run the `bundled` or the `bundled-ha` stores, to move to: see docs/kubernetes-stores.md.
+spareStores: none
+
+# The user of the chart's pods and of every sidecar. With `auto` the cluster assigns one, as OpenShift does.
+userId: 65532
 
 sidecar:
   # Defaults for every pod's annotations, as in config.agent-reach.io/drain.timeout: 10m.
@@ -36,13 +46,17 @@ etcd:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {cpu: "2", memory: 1Gi}
+  # For the container that keeps clients out until authentication is on.
+  gateResources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {cpu: "1", memory: 256Mi}
 
 redis:
   external:
     # A redis:// or rediss:// URL, or Sentinels. With either, the chart runs no Redis.
     url: ""
     sentinel: {urls: [], name: mymaster}
-    # A Secret in this namespace with an administrator's login.
+    # A Secret in this namespace with an administrator's login, and the Sentinels' if they have one.
     secret: ""
     # Give that login to every sidecar, for a Redis that lacks ACL SETUSER.
     sharedLogin: false
@@ -54,6 +68,9 @@ redis:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {cpu: "2", memory: 1Gi}
+  sentinelResources:
+    requests: {cpu: 20m, memory: 32Mi}
+    limits: {cpu: "1", memory: 256Mi}
 
 # An entry for callers that have no sidecar: see docs/gateway.md.
 gateway:
@@ -86,9 +103,14 @@ console:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {cpu: "1", memory: 512Mi}
 
-# For the chart's own pods.
+# For all of the chart's objects and pods.
+commonLabels: {}
+
+# For the chart's own pods. control, etcd, redis, gateway and console each take these four too, in
+# their place, and also podLabels, podAnnotations and topologySpreadConstraints.
 nodeSelector: {}
 tolerations: []
+affinity: {}
 priorityClassName: ""
 
 networkPolicy:

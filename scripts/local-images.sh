@@ -2,7 +2,7 @@
 # Makes container images from this machine's own files, with no registry. Needs Linux and root.
 #
 #   local-images.sh dockerfile DIR [PROFILE]  build the Dockerfile, try the image and give its size
-#   local-images.sh cluster DIR               wrap the debug binary as last built, etcd, Redis and BusyBox
+#   local-images.sh cluster DIR               wrap the debug binary as last built (or $REACH_BIN), etcd, Redis and BusyBox
 #
 # Each image localhost/NAME:local is written to DIR/NAME.tar, in docker-archive format.
 set -euo pipefail
@@ -60,19 +60,30 @@ cargo_folder() {
   cargo metadata --format-version 1 --no-deps | sed "s/.*\"$1\":\"\([^\"]*\)\".*/\1/"
 }
 
+# add_shell NAME: BusyBox, under the names of all its commands.
+add_shell() {
+  install -D "$(command -v busybox)" "$work/$1/usr/local/bin/busybox"
+  add_libraries "$1" "$(command -v busybox)"
+  mkdir -p "$work/$1/bin"
+  install -d -m 1777 "$work/$1/tmp"
+  for applet in $(busybox --list | grep -vx busybox); do
+    ln -s busybox "$work/$1/usr/local/bin/$applet"
+  done
+  ln -s /usr/local/bin/busybox "$work/$1/bin/sh"
+}
+
 cluster() {
-  scripts/install.sh etcd redis-server busybox
-  wrap agent-reach "$(cargo_folder target_directory)/debug/reach" \
+  scripts/install.sh etcd redis-server redis-cli busybox
+  wrap agent-reach "${REACH_BIN:-$(cargo_folder target_directory)/debug/reach}" \
     --entrypoint '["reach"]' --cmd sidecar --user 65532:65532
   wrap etcd "$(command -v etcd)"
+
+  add_shell redis
+  install -D --strip "$(command -v redis-cli)" "$work/redis/usr/local/bin/redis-cli"
+  add_libraries redis "$(command -v redis-cli)"
   wrap redis "$(command -v redis-server)"
 
-  mkdir -p "$work/busybox/usr/local/bin" "$work/busybox/bin"
-  install -d -m 1777 "$work/busybox/tmp"
-  for applet in $(busybox --list | grep -vx busybox); do
-    ln -s busybox "$work/busybox/usr/local/bin/$applet"
-  done
-  ln -s /usr/local/bin/busybox "$work/busybox/bin/sh"
+  add_shell busybox
   wrap busybox "$(command -v busybox)"
 }
 

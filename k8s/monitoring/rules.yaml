@@ -155,3 +155,49 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the answers of {{ $labels.agent }} are suspicious ({{ $labels.reason }})"
           runbook: docs/monitoring.md#reachsuspiciousresults
+      - alert: ReachReloadFailed
+        expr: max by (agent, of) (reach_reload_failed) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.agent }} cannot reload its {{ $labels.of }}"
+          runbook: docs/monitoring.md#reachreloadfailed
+
+  - name: agent-reach-control
+    rules:
+      # Only where one has been seen, since a mesh outside Kubernetes has none.
+      - alert: ReachControlDown
+        expr: count(last_over_time(reach_control_ready[1d])) unless count(reach_control_ready == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No replica of the control plane is ready"
+          runbook: docs/monitoring.md#reachcontroldown
+      - alert: ReachControlFailing
+        expr: sum(rate(reach_control_grants_total{result="failed"}[5m])) > 0
+        for: 6m
+        labels: {severity: critical}
+        annotations:
+          summary: "The issuer fails to give certificates"
+          runbook: docs/monitoring.md#reachcontrolfailing
+      - alert: ReachControlStoreDown
+        expr: max by (store) (reach_control_store_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The control plane cannot use {{ $labels.store }}"
+          runbook: docs/monitoring.md#reachcontrolstoredown
+      - alert: ReachNetworkPolicyMissing
+        expr: min(reach_control_unprotected_namespaces) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} namespaces with agents may lack the NetworkPolicy"
+          runbook: docs/monitoring.md#reachnetworkpolicymissing
+      - alert: ReachSidecarsOutdated
+        expr: min(reach_control_outdated_sidecars) > 0
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} pods have an outdated sidecar"
+          runbook: docs/monitoring.md#reachsidecarsoutdated

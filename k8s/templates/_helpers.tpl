@@ -4,6 +4,7 @@ Names do not depend on the release: a cluster holds one mesh, since the webhook 
 
 {{- define "reach.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
 {{/* Takes a component's name. */}}
@@ -12,36 +13,69 @@ app.kubernetes.io/name: agent-reach
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
-{{/* Takes a component's name. */}}
+{{/* Takes a list: the root, a component's name, and any further labels. Ours win. */}}
 {{- define "reach.labels" -}}
-{{ include "reach.selector" . }}
-app.kubernetes.io/part-of: agent-reach
+{{- $labels := include "reach.selector" (index . 1) | fromYaml }}
+{{- $_ := set $labels "app.kubernetes.io/part-of" "agent-reach" }}
+{{- range append (slice . 2) (first .).Values.commonLabels }}
+{{- $labels = merge $labels (. | default dict) }}
+{{- end }}
+{{- toYaml $labels }}
 {{- end }}
 
-{{/* What the specs of the chart's own pods share. They meet the "restricted" standard. */}}
+{{/* The metadata of the chart's own pods. Takes a list: the root, a component's name, its values. */}}
+{{- define "reach.podMetadata" -}}
+{{- $part := index . 2 -}}
+{{/* They must be able to start while the webhook is away. */ -}}
+labels: {{- include "reach.labels" (list (first .) (index . 1) (dict "agent-reach.io/inject" "disabled") $part.podLabels) | nindent 2 }}
+{{- with $part.podAnnotations }}
+annotations: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* What their specs share. They meet the "restricted" standard. Takes the same list. */}}
 {{- define "reach.podSpec" -}}
+{{- $values := (first .).Values }}
+{{- $part := index . 2 -}}
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
+  {{- if ne (toString $values.userId) "auto" }}
+  {{- range list "runAsUser" "runAsGroup" "fsGroup" }}
+  {{ . }}: {{ $values.userId | default 65532 | int64 }}
+  {{- end }}
+  {{- end }}
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
-{{- with .Values.image.pullSecrets }}
+{{- with $values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- with .Values.nodeSelector }}
-nodeSelector: {{ toJson . }}
+{{- range $field := list "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- with get $part $field | default (get $values $field) }}
+{{ $field }}: {{ toJson . }}
 {{- end }}
-{{- with .Values.tolerations }}
-tolerations: {{ toJson . }}
 {{- end }}
-{{- with .Values.priorityClassName }}
-priorityClassName: {{ quote . }}
+{{- $selector := dict "matchLabels" (include "reach.selector" (index . 1) | fromYaml) }}
+{{- with $part.topologySpreadConstraints }}
+topologySpreadConstraints:
+  {{- range . }}
+  - {{ merge (deepCopy .) (dict "labelSelector" $selector) | toJson }}
+  {{- end }}
+{{- else }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    {{- /* A member stays where its volume is, so a poor first choice would be for good. */}}
+    whenUnsatisfiable: {{ hasSuffix "-ha" (index . 1) | ternary "DoNotSchedule" "ScheduleAnyway" }}
+    nodeTaintsPolicy: Honor
+    labelSelector: {{ toJson $selector }}
+  - maxSkew: 1
+    topologyKey: topology.kubernetes.io/zone
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector: {{ toJson $selector }}
 {{- end }}
 {{- end }}
 
@@ -55,23 +89,24 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{- define "reach.etcdUrls" -}}
-{{ join "," .Values.etcd.external.urls | default (printf "https://agent-reach-etcd.%s.svc:2379" .Release.Namespace) }}
+{{/* Takes a list: the root and a component's name. */}}
+{{- define "reach.disruptionBudget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: agent-reach-{{ last . }}
+  namespace: {{ (first .).Release.Namespace }}
+  labels: {{- include "reach.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- include "reach.selector" (last .) | nindent 6 }}
 {{- end }}
 
-{{- define "reach.redisUrl" -}}
-{{ .Values.redis.external.url | default (printf "rediss://agent-reach-redis.%s.svc:6379" .Release.Namespace) }}
-{{- end }}
-
-{{/* Takes a store's persistence values. */}}
-{{- define "reach.dataClaim" -}}
-volumeClaimTemplates:
-  - metadata:
-      name: data
-    spec:
-      accessModes: [ReadWriteOnce]
-      resources: {requests: {storage: {{ quote .size }}}}
-      {{- with .storageClass }}
-      storageClassName: {{ quote . }}
-      {{- end }}
+{{/* The bytes in a Kubernetes quantity, or 0 for none. */}}
+{{- define "reach.bytes" -}}
+{{- $text := . | default 0 | toString }}
+{{- $unit := regexFind "[kKMGT]i?$" $text }}
+{{- $scales := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- mulf (trimSuffix $unit $text) (get $scales $unit) | int64 }}
 {{- end }}

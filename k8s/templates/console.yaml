@@ -5,7 +5,7 @@ kind: ServiceAccount
 metadata:
   name: agent-reach-console
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "console" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "console") | nindent 4 }}
 automountServiceAccountToken: false
 ---
 # It listens on the pod's loopback, so there is no Service and no probe: only those who may forward
@@ -15,18 +15,15 @@ kind: Deployment
 metadata:
   name: agent-reach-console
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "console" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "console") | nindent 4 }}
 spec:
   replicas: 1
   selector:
     matchLabels: {{- include "reach.selector" "console" | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "reach.labels" "console" | nindent 8 }}
-        agent-reach.io/inject: disabled
+    metadata: {{- include "reach.podMetadata" (list . "console" .Values.console) | nindent 6 }}
     spec:
-      {{- include "reach.podSpec" . | nindent 6 }}
+      {{- include "reach.podSpec" (list . "console" .Values.console) | nindent 6 }}
       serviceAccountName: agent-reach-console
       containers:
         - name: console
@@ -38,11 +35,12 @@ spec:
             - {name: REACH_IDENTITY_ISSUER_TOKEN_FILE, value: /var/run/agent-reach/token}
             - {name: REACH_IDENTITY_ISSUER_ROOTS, value: /var/run/agent-reach/ca.crt}
             - {name: REACH_REGISTRY_ETCD, value: {{ include "reach.etcdUrls" . | quote }}}
-            {{- if .Values.redis.external.sentinel.urls }}
-            - {name: REACH_STORE_SENTINEL_URLS, value: {{ join "," .Values.redis.external.sentinel.urls | quote }}}
-            - {name: REACH_STORE_SENTINEL_NAME, value: {{ quote .Values.redis.external.sentinel.name }}}
+            {{- $store := include "reach.store" . | fromYaml }}
+            {{- with $store.sentinel }}
+            - {name: REACH_STORE_SENTINEL_URLS, value: {{ join "," .urls | quote }}}
+            - {name: REACH_STORE_SENTINEL_NAME, value: {{ quote .name }}}
             {{- else }}
-            - {name: REACH_STORE_REDIS, value: {{ include "reach.redisUrl" . | quote }}}
+            - {name: REACH_STORE_REDIS, value: {{ quote $store.redis }}}
             {{- end }}
           volumeMounts:
             - {name: issuer, mountPath: /var/run/agent-reach, readOnly: true}

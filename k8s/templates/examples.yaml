@@ -52,7 +52,7 @@ spec:
         agent-reach.io/port: none
         {{- end }}
     spec:
-      {{- include "reach.podSpec" $ | nindent 6 }}
+      {{- include "reach.podSpec" (list $ "example" dict) | nindent 6 }}
       serviceAccountName: {{ $agent }}
       containers:
         - name: agent

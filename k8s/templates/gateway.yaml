@@ -8,11 +8,7 @@ identity:
     roots: identity/roots.crt
 registry:
   etcd: {{ include "reach.etcdUrls" . | splitList "," | toJson }}
-{{- if .Values.redis.external.sentinel.urls }}
-store: {sentinel: {{ toJson .Values.redis.external.sentinel }}}
-{{- else }}
-store: {redis: {{ include "reach.redisUrl" . | quote }}}
-{{- end }}
+store: {{- include "reach.store" . | nindent 2 }}
 {{- with regexFind "^[0-9]+[MG]i$" (dig "limits" "memory" "" .Values.gateway.resources | toString) }}
 # Seven eighths of the container's limit, as for an injected sidecar.
 limits: {memory: {{ max 32 (div (mul 7 (regexFind "[0-9]+" .) (ternary 1024 1 (hasSuffix "Gi" .))) 8) }}MiB}
@@ -35,7 +31,7 @@ kind: ServiceAccount
 metadata:
   name: agent-reach-gateway
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "gateway" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "gateway") | nindent 4 }}
 automountServiceAccountToken: false
 ---
 apiVersion: v1
@@ -43,7 +39,7 @@ kind: ConfigMap
 metadata:
   name: agent-reach-gateway
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "gateway" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "gateway") | nindent 4 }}
 data:
   gateway.yaml: | {{- $settings | nindent 4 }}
 ---
@@ -52,7 +48,7 @@ kind: Deployment
 metadata:
   name: agent-reach-gateway
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "gateway" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "gateway") | nindent 4 }}
 spec:
   {{- if not $gateway.autoscaling.enabled }}
   replicas: {{ $gateway.replicas }}
@@ -62,23 +58,11 @@ spec:
   selector:
     matchLabels: {{- include "reach.selector" "gateway" | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "reach.labels" "gateway" | nindent 8 }}
-        # A gateway is its own sidecar.
-        agent-reach.io/inject: disabled
-      annotations:
-        checksum/settings: {{ sha256sum $settings }}
+    metadata: {{- include "reach.podMetadata" (list . "gateway" (merge (dict "podAnnotations" (dict "checksum/settings" (sha256sum $settings))) $gateway)) | nindent 6 }}
     spec:
-      {{- include "reach.podSpec" . | nindent 6 }}
+      {{- include "reach.podSpec" (list . "gateway" .Values.gateway) | nindent 6 }}
       serviceAccountName: agent-reach-gateway
       terminationGracePeriodSeconds: {{ $gateway.terminationGracePeriodSeconds }}
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {{- include "reach.selector" "gateway" | nindent 14 }}
       containers:
         - name: gateway
           image: {{ include "reach.image" . | quote }}
@@ -130,7 +114,7 @@ kind: Service
 metadata:
   name: agent-reach-gateway
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "gateway" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "gateway") | nindent 4 }}
   {{- with $gateway.service.annotations }}
   annotations: {{ toJson . }}
   {{- end }}
@@ -140,16 +124,7 @@ spec:
   ports:
     - {name: https, port: {{ $gateway.service.port }}, targetPort: https}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: agent-reach-gateway
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "gateway" | nindent 4 }}
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {{- include "reach.selector" "gateway" | nindent 6 }}
+{{ include "reach.disruptionBudget" (list . "gateway") }}
 {{- if $gateway.autoscaling.enabled }}
 ---
 apiVersion: autoscaling/v2
@@ -157,7 +132,7 @@ kind: HorizontalPodAutoscaler
 metadata:
   name: agent-reach-gateway
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "gateway" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "gateway") | nindent 4 }}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: agent-reach-gateway}
   minReplicas: {{ $gateway.replicas }}
@@ -175,11 +150,7 @@ kind: PodMonitor
 metadata:
   name: agent-reach-gateway
   namespace: {{ .Release.Namespace }}
-  labels:
-    {{- include "reach.labels" "gateway" | nindent 4 }}
-    {{- with .Values.podMonitor.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  labels: {{- include "reach.labels" (list $ "gateway" .Values.podMonitor.labels) | nindent 4 }}
 spec:
   selector:
     matchLabels: {{- include "reach.selector" "gateway" | nindent 6 }}

@@ -5,11 +5,7 @@ kind: PrometheusRule
 metadata:
   name: agent-reach
   namespace: {{ .Release.Namespace }}
-  labels:
-    {{- include "reach.labels" "monitoring" | nindent 4 }}
-    {{- with .Values.prometheusRule.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  labels: {{- include "reach.labels" (list $ "monitoring" .Values.prometheusRule.labels) | nindent 4 }}
 spec: {{- .Files.Get "monitoring/rules.yaml" | nindent 2 }}
 {{- end }}
 {{- if .Values.grafanaDashboard.enabled }}
@@ -19,11 +15,7 @@ kind: ConfigMap
 metadata:
   name: agent-reach-dashboard
   namespace: {{ .Release.Namespace }}
-  labels:
-    {{- include "reach.labels" "monitoring" | nindent 4 }}
-    {{- with .Values.grafanaDashboard.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  labels: {{- include "reach.labels" (list $ "monitoring" .Values.grafanaDashboard.labels) | nindent 4 }}
 data:
   agent-reach.json: {{ .Files.Get "monitoring/dashboard.json" | toJson }}
 {{- end }}

@@ -1,12 +1,12 @@
 {{- if .Values.networkPolicy.enabled }}
 # Closes every port of an agent's pod but the sidecar's. `reach control` copies this policy to each
-# namespace in which it injects a pod.
+# namespace that has such a pod.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: agent-reach-agents
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "sidecar" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "sidecar") | nindent 4 }}
 spec:
   podSelector:
     matchExpressions:
@@ -22,31 +22,34 @@ kind: NetworkPolicy
 metadata:
   name: agent-reach-control
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "control" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "control") | nindent 4 }}
 spec:
   podSelector:
     matchLabels: {{- include "reach.selector" "control" | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     # From anywhere, since no selector can name the API server.
-    - ports: [{port: https}]
+    - ports: [{port: https}, {port: reach-admin}]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: agent-reach-stores
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "stores" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "stores") | nindent 4 }}
 spec:
   podSelector:
     matchExpressions:
       - {key: app.kubernetes.io/name, operator: In, values: [agent-reach]}
-      - {key: app.kubernetes.io/component, operator: In, values: [etcd, redis]}
+      - {key: app.kubernetes.io/component, operator: In, values: [etcd, redis, etcd-ha, redis-ha]}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: client}]
+    - ports: [{port: client}, {port: sentinel}]
       from:
         - podSelector: {matchLabels: {app.kubernetes.io/part-of: agent-reach}}
         - namespaceSelector: {}
           podSelector: {matchExpressions: [{key: agent-reach.io/injected, operator: Exists}]}
+    - ports: [{port: peer}]
+      from:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: etcd-ha}}
 {{- end }}

@@ -3,19 +3,20 @@ kind: ServiceAccount
 metadata:
   name: agent-reach-control
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "control" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "control") | nindent 4 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: agent-reach-control
-  labels: {{- include "reach.labels" "control" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "control") | nindent 4 }}
 rules:
   # To learn which pod asks for a certificate.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
-  # To wait for every sidecar in a rotation, and to notice a shared ServiceAccount.
+  # To wait for every sidecar in a rotation, and to notice a shared ServiceAccount, an outdated
+  # sidecar, and a namespace that lacks the NetworkPolicy.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
@@ -28,18 +29,27 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     resourceNames: [agent-reach-agents]
-    verbs: [get, create, patch]
+    verbs: [get, create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: agent-reach-control
   namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "control" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "control") | nindent 4 }}
 rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, create, update]
+  # To replace a store's pod that is stuck on a revision which has been rolled back.
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    resourceNames: [agent-reach-etcd, agent-reach-redis]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [pods]
+    resourceNames: [agent-reach-etcd-0, agent-reach-redis-0]
+    verbs: [get, delete]
 {{- range $kind := list "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -49,7 +59,7 @@ metadata:
   {{- if eq $kind "Role" }}
   namespace: {{ $.Release.Namespace }}
   {{- end }}
-  labels: {{- include "reach.labels" "control" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "control") | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: agent-reach-control}
 subjects:
   - {kind: ServiceAccount, name: agent-reach-control, namespace: {{ quote $.Release.Namespace }}}

@@ -1,44 +1,49 @@
-{{- if not (or .Values.redis.external.url .Values.redis.external.sentinel.urls) }}
-apiVersion: v1
-kind: Service
-metadata:
-  name: agent-reach-redis
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "redis" | nindent 4 }}
-spec:
-  selector: {{- include "reach.selector" "redis" | nindent 4 }}
-  ports:
-    - {name: client, port: 6379}
----
-apiVersion: apps/v1
-kind: StatefulSet
-metadata:
-  name: agent-reach-redis
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "reach.labels" "redis" | nindent 4 }}
-spec:
-  replicas: 1
-  serviceName: agent-reach-redis
-  selector:
-    matchLabels: {{- include "reach.selector" "redis" | nindent 6 }}
-  {{- if .Values.redis.persistence.enabled }}
-  {{- include "reach.dataClaim" .Values.redis.persistence | nindent 2 }}
-  {{- end }}
-  template:
-    metadata:
-      labels:
-        {{- include "reach.labels" "redis" | nindent 8 }}
-        agent-reach.io/inject: disabled
-    spec:
-      {{- include "reach.podSpec" . | nindent 6 }}
-      automountServiceAccountToken: false
+{{/* Takes the name of a socket in /tmp. An error is an answer too, unless -e is given. */}}
+{{- define "reach.redisProbes" -}}
+startupProbe:
+  exec: {command: [redis-cli, -s, /tmp/{{ . }}.sock, ping]}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: 300
+livenessProbe:
+  exec: {command: [redis-cli, -s, /tmp/{{ . }}.sock, ping]}
+  timeoutSeconds: 5
+  failureThreshold: 6
+# Fails while it loads its data, and for a replica that does not follow the primary.
+readinessProbe:
+  exec: {command: [redis-cli, -e, -s, /tmp/{{ . }}.sock, ping]}
+  periodSeconds: 5
+  timeoutSeconds: 3
+{{- end }}
+
+{{- define "reach.redisEnv" -}}
+env:
+  - {name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+  - {name: NAMESPACE, value: {{ quote .Release.Namespace }}}
+  - name: REDISCLI_AUTH
+    valueFrom: {secretKeyRef: {name: agent-reach-services, key: redis-password}}
+{{- end }}
+
+{{- $redis := .Values.redis }}
+{{- /* The kubelet reads $$ as one $. */}}
+{{- $script := .Files.Get "files/redis-member.sh" | replace "$" "$$" }}
+{{- range $component := include "reach.storeComponents" (list . "redis") | splitList " " | compact }}
+{{- include "reach.storeSet" (list $ $component $redis (dict "client" 6379 "sentinel" 26379)) }}
       containers:
         - name: redis
-          image: {{ quote .Values.redis.image }}
-          {{- include "reach.container" . | nindent 10 }}
+          image: {{ quote $redis.image }}
+          {{- include "reach.container" $ | nindent 10 }}
+          {{- include "reach.redisEnv" $ | nindent 10 }}
+          {{- if eq $component "redis" }}
           command: [redis-server, /secret/password.conf]
+          {{- else }}
+          command: [sh, -c, {{ toJson $script }}, redis-member, server]
+          lifecycle:
+            preStop: {exec: {command: [sh, /tmp/hand-over.sh]}}
+          {{- end }}
           args: [
             --port, "0",
+            --unixsocket, /tmp/redis.sock,
             --tls-port, "6379",
             --tls-cert-file, /secret/tls.crt,
             --tls-key-file, /secret/tls.key,
@@ -47,25 +52,24 @@ spec:
             --dir, /data,
             --appendonly, "yes",
             --appendfsync, always,
-            --maxmemory, {{ quote .Values.redis.maxmemory }},
+            --maxmemory, {{ include "reach.maxmemory" $redis.maxmemory | quote }},
             --maxmemory-policy, noeviction,
           ]
-          # No later probe: Redis logs an error for each connection that skips the handshake.
-          startupProbe:
-            tcpSocket: {port: client}
-            periodSeconds: 1
-            failureThreshold: 300
+          {{- include "reach.redisProbes" "redis" | nindent 10 }}
           ports:
             - {name: client, containerPort: 6379}
-          resources: {{ toJson .Values.redis.resources }}
-          volumeMounts:
-            - {name: data, mountPath: /data}
-            - {name: secret, mountPath: /secret, readOnly: true}
-      volumes:
-        # `reach control` makes this Secret when it first starts, and the pod waits for it.
-        - name: secret
-          secret: {secretName: agent-reach-redis, defaultMode: 0440}
-        {{- if not .Values.redis.persistence.enabled }}
-        - {name: data, emptyDir: {}}
+          resources: {{ toJson $redis.resources }}
+          {{- include "reach.storeMounts" $ | nindent 10 }}
+        {{- if eq $component "redis-ha" }}
+        - name: sentinel
+          image: {{ quote $redis.image }}
+          {{- include "reach.container" $ | nindent 10 }}
+          {{- include "reach.redisEnv" $ | nindent 10 }}
+          command: [sh, -c, {{ toJson $script }}, redis-member, sentinel]
+          {{- include "reach.redisProbes" "sentinel" | nindent 10 }}
+          ports:
+            - {name: sentinel, containerPort: 26379}
+          resources: {{ toJson $redis.sentinelResources }}
+          {{- include "reach.storeMounts" $ | nindent 10 }}
         {{- end }}
 {{- end }}

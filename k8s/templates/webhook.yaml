@@ -15,7 +15,10 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: agent-reach
-  labels: {{- include "reach.labels" "control" | nindent 4 }}
+  labels: {{- include "reach.labels" (list $ "control") | nindent 4 }}
+  annotations:
+    # Otherwise AKS rewrites the selectors, and Helm's next server-side apply fails on the conflict.
+    admissions.enforcer/disabled: "true"
 webhooks:
   - name: pod.inject.agent-reach.io
     {{- include "reach.webhook" . | nindent 4 }}

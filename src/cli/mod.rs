@@ -24,6 +24,7 @@ mod restrict;
 mod rotate;
 mod sidecar;
 mod stop;
+mod stores;
 
 use std::{process::ExitCode, sync::LazyLock};
 
@@ -86,8 +87,10 @@ enum Command {
     AcceptLoss(accept_loss::Args),
     /// Add the sidecar to Kubernetes manifests, as the webhook would, and print them.
     Inject(inject::Args),
-    /// Replace the root or the signing key of a mesh on Kubernetes, while calls go on.
+    /// Replace the root, the signing key or the store passwords of a mesh on Kubernetes.
     Rotate(rotate::Args),
+    /// Check, move, back up or restore the stores of a mesh on Kubernetes.
+    Stores(Box<stores::Args>),
     /// Print the script that completes commands and flags in a shell.
     Completions(completions::Args),
 }
@@ -122,6 +125,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::AcceptLoss(args) => accept_loss::run(args),
         Command::Inject(args) => inject::run(args),
         Command::Rotate(args) => rotate::run(args),
+        Command::Stores(args) => stores::run(*args),
         Command::Completions(args) => completions::run(args, Cli::command()),
     }
 }

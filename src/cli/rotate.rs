@@ -1,11 +1,14 @@
-//! `reach rotate`: replaces the mesh's root or its signing key.
+//! `reach rotate`: replaces the mesh's root, its signing key or its agents' passwords.
 
 use std::{cell::RefCell, time::Duration};
 
 use anyhow::Context;
 
 use super::output;
-use crate::control::rotation::{Rotation, Subject};
+use crate::control::{
+    rotation::{Rotation, Subject},
+    sidecars::Sidecars,
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -50,6 +53,8 @@ enum What {
     },
     /// Replace the key that calls are signed with.
     Key,
+    /// Replace every agent's passwords for Redis and etcd.
+    Passwords,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -57,15 +62,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let client = kube::Client::try_default().await.context(
         "cannot find the cluster: run this in a pod of `reach control`, with `kubectl exec`",
     )?;
+    let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
     let rotation = Rotation {
-        namespace: args.namespace.unwrap_or_else(|| client.default_namespace().to_owned()),
-        client,
+        sidecars: Sidecars { client, namespace, timeout: args.timeout, skip: args.skip },
         subject: match args.subject {
             What::Root { ca_secret, trust_domain } => Subject::Root { ca_secret, trust_domain },
             What::Key => Subject::Key,
+            What::Passwords => Subject::Passwords,
         },
-        timeout: args.timeout,
-        skip: args.skip,
     };
     if !args.json {
         // A terminal that has gone away is no reason to stop halfway.

@@ -9,6 +9,7 @@ mod kind;
 mod live;
 mod load;
 mod locate;
+mod moved;
 mod profile;
 #[cfg(test)]
 mod published;
@@ -33,6 +34,7 @@ pub use live::Live;
 pub use load::{
     embedded_settings, load_settings, load_stores, load_yaml, preview_settings, setting_variable,
 };
+pub use moved::{Moved, StoreAddress};
 pub use profile::{load_profile, parse_profile};
 pub use registry::*;
 pub use schema::compile_schema;

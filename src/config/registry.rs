@@ -5,6 +5,8 @@ use std::{path::PathBuf, time::Duration};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::{Moved, StoreAddress};
+
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct RegistrySettings {
@@ -33,6 +35,19 @@ impl Default for RegistrySettings {
     }
 }
 
+impl RegistrySettings {
+    pub fn at(&self, address: &StoreAddress) -> Self {
+        Self { etcd: address.urls().to_vec(), ..self.clone() }
+    }
+
+    /// With the members to which `login` says that this etcd has moved.
+    pub fn following(&self, login: &EtcdLogin) -> Self {
+        let named = StoreAddress::new(self.etcd.clone(), None);
+        let moved = login.moved.as_ref().filter(|moved| moved.covers(&named));
+        moved.map_or_else(|| self.clone(), |moved| self.at(&moved.to))
+    }
+}
+
 /// PEM files for `https` members, read again for each new connection.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -52,4 +67,5 @@ pub struct EtcdLogin {
     pub certificate: Option<(String, String)>,
     /// A user's name and password.
     pub user: Option<(String, String)>,
+    pub moved: Option<Moved>,
 }

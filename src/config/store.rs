@@ -6,6 +6,8 @@ use bytesize::ByteSize;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{Moved, StoreAddress};
+
 /// With no server named the store is in memory, and holds for this instance only.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -72,6 +74,22 @@ impl StoreSettings {
     /// Whether a Redis is named, directly or through Sentinel.
     pub fn names_redis(&self) -> bool {
         self.redis.is_some() || !self.sentinel.urls.is_empty()
+    }
+
+    pub fn at(&self, address: &StoreAddress) -> Self {
+        let urls = address.urls().to_vec();
+        let (redis, sentinel) = match address.sentinel_name.clone() {
+            Some(name) => (None, SentinelSettings { urls, name, ..self.sentinel.clone() }),
+            None => (urls.into_iter().next(), SentinelSettings::default()),
+        };
+        Self { redis, sentinel, ..self.clone() }
+    }
+
+    fn address(&self) -> StoreAddress {
+        match &self.redis {
+            Some(url) => StoreAddress::new(vec![url.clone()], None),
+            None => StoreAddress::new(self.sentinel.urls.clone(), Some(self.sentinel.name.clone())),
+        }
     }
 }
 
@@ -147,12 +165,28 @@ pub struct StoreTls {
 }
 
 /// An agent's own Redis user, as the issuer hands it out.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RedisLogin {
     pub user: String,
     pub password: String,
     /// PEM: the roots that the server's certificate chains to, in place of the settings'.
     pub roots: Option<String>,
+    pub sentinel: Option<SentinelLogin>,
+    pub moved: Option<Moved>,
+}
+
+/// For Sentinels that ask for one. It has no `Debug`, so that it cannot be logged.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SentinelLogin {
+    pub user: Option<String>,
+    pub password: String,
+}
+
+impl RedisLogin {
+    /// The move of the Redis that `settings` name, if it has been moved.
+    pub fn move_of(&self, settings: &StoreSettings) -> Option<&Moved> {
+        self.moved.as_ref().filter(|moved| moved.covers(&settings.address()))
+    }
 }
 
 impl fmt::Debug for RedisLogin {

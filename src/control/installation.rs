@@ -15,8 +15,8 @@ use k8s_openapi::{
     api::{admissionregistration::v1::MutatingWebhookConfiguration, networking::v1::NetworkPolicy},
 };
 use kube::{
-    Resource,
-    api::{Api, ObjectMeta, Patch, PatchParams},
+    Resource, ResourceExt,
+    api::{Api, DeleteParams, ObjectMeta, Patch, PatchParams},
 };
 use serde_json::json;
 use tokio::time::{sleep, timeout};
@@ -51,13 +51,20 @@ impl Installation {
         self.trusted.load(Ordering::Relaxed)
     }
 
-    /// Gives `namespace` the chart's policy, if the chart has one. The copy goes with the chart.
+    /// Gives `namespace` the chart's policy, or takes it away if the chart has none. The copy goes
+    /// with the chart.
     pub async fn copy_network_policy(&self, namespace: &str) -> anyhow::Result<()> {
         if namespace == self.namespace {
             return Ok(());
         }
         let policies = |namespace| Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace);
         let Some(original) = policies(&self.namespace).get_opt(AGENTS_POLICY).await? else {
+            let copy = policies(namespace).get_opt(AGENTS_POLICY).await?;
+            // One that a user made has no such owner.
+            if copy.is_some_and(|copy| copy.owner_references().iter().any(|it| it.name == WEBHOOKS))
+            {
+                policies(namespace).delete(AGENTS_POLICY, &DeleteParams::default()).await?;
+            }
             return Ok(());
         };
         let owner = self.webhooks().get_metadata(WEBHOOKS).await?.owner_ref(&());

@@ -3,14 +3,19 @@
 pub mod inject;
 mod installation;
 pub mod issuer;
+mod metrics;
+pub mod moves;
+mod reconcile;
 pub mod rotation;
 mod secrets;
 mod server;
 pub mod services;
+pub mod sidecars;
+pub mod stores;
 mod trust;
 mod webhook;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
@@ -20,11 +25,13 @@ use self::{
     inject::{SidecarArgs, Template},
     installation::Installation,
     issuer::{Issuer, IssuerArgs},
+    metrics::MetricsPage,
+    reconcile::Reconciler,
     server::Server,
     services::Services,
     webhook::Webhook,
 };
-use crate::transport::Listener;
+use crate::{protocol::AgentName, telemetry::Metrics, transport::Listener};
 
 /// Enough for an admission or a certificate.
 const LAST_REQUESTS: Duration = Duration::from_secs(2);
@@ -39,6 +46,9 @@ pub struct ControlArgs {
         default_value = "0.0.0.0:8443"
     )]
     listen: SocketAddr,
+    /// Where /metrics is served, without TLS [default: nowhere]
+    #[arg(long, env = "REACH_CONTROL_METRICS_LISTEN", value_name = "ADDRESS")]
+    metrics_listen: Option<SocketAddr>,
     /// The namespace that holds the mesh's Secrets and Services [default: the current one]
     #[arg(long, env = "REACH_CONTROL_NAMESPACE")]
     namespace: Option<String>,
@@ -68,24 +78,46 @@ pub async fn run(args: ControlArgs) -> anyhow::Result<()> {
 
 async fn serve(args: ControlArgs, stop: CancellationToken) -> anyhow::Result<()> {
     anyhow::ensure!(
-        !args.issuer.etcd.is_empty(),
+        !args.issuer.stores.etcd.is_empty(),
         "name etcd with --etcd: the Helm chart runs this command with all that it needs"
     );
     let client = kube::Client::try_default()
         .await
         .context("cannot find the cluster: the Helm chart runs this command in a pod")?;
     let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
-    let services = Services::load_or_create(client.clone(), &namespace).await?;
+    let services = Arc::new(Services::load_or_create(client.clone(), &namespace).await?);
     let template = template(args.sidecar, &args.issuer, &namespace, &services);
     template.check()?;
-    let issuer =
-        Issuer::start(args.issuer, client.clone(), &namespace, &services, stop.clone()).await?;
+    let name = AgentName::new(&namespace, services::CONTROL).map_err(anyhow::Error::msg)?;
+    let metrics = Metrics::new(&name)?;
     let tls = services.control_tls(&namespace)?;
+    let installation = Installation::start(client.clone(), namespace.clone(), &services.roots);
+    let issuer = Issuer::start(
+        args.issuer,
+        client.clone(),
+        &namespace,
+        services,
+        metrics.clone(),
+        stop.clone(),
+    )
+    .await?;
 
-    let installation = Installation::start(client.clone(), namespace, &services.roots);
+    let reconciler = Reconciler {
+        client: client.clone(),
+        namespace,
+        image: template.sidecar.image.clone(),
+        installation: installation.clone(),
+        metrics: metrics.clone(),
+    };
+    tokio::spawn(reconciler.run());
+    if let Some(address) = args.metrics_listen {
+        let (metrics, installation) = (metrics.clone(), installation.clone());
+        let page = MetricsPage { metrics, installation, issuer: issuer.clone() };
+        tokio::spawn(page.serve(Listener::bind(address, "--metrics-listen")?, stop.clone()));
+    }
     let listener = Listener::bind(args.listen, "--listen")?;
     tracing::info!(address = %listener.address()?, "serving the webhook and the issuer");
-    let webhook = Webhook { client, template, installation };
+    let webhook = Webhook { client, template, installation, metrics };
     Server::new(webhook, issuer, tls.into()).serve(listener, stop).await;
     Ok(())
 }
@@ -97,17 +129,17 @@ fn template(
     namespace: &str,
     services: &Services,
 ) -> Template {
-    if !issuer.redis_sentinel.is_empty() {
+    if !issuer.stores.redis_sentinel.is_empty() {
         let setting = |key| format!("config.agent-reach.io/store.sentinel.{key}");
-        sidecar.annotations.push((setting("urls"), issuer.redis_sentinel.join(",")));
-        sidecar.annotations.push((setting("name"), issuer.redis_sentinel_name.clone()));
+        sidecar.annotations.push((setting("urls"), issuer.stores.redis_sentinel.join(",")));
+        sidecar.annotations.push((setting("name"), issuer.stores.redis_sentinel_name.clone()));
     }
     Template {
         sidecar,
         mesh_namespace: namespace.to_owned(),
         trust_domain: issuer.trust_domain.clone(),
-        etcd: issuer.etcd.clone(),
-        redis: issuer.redis.clone(),
+        etcd: issuer.stores.etcd.clone(),
+        redis: issuer.stores.redis.clone(),
         roots: Some(services.roots.clone()),
     }
 }

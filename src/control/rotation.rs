@@ -1,42 +1,13 @@
-//! Replaces the root or the signing key under a running mesh: add, switch, remove. After each step
-//! it waits until every live sidecar reports the result.
-//!
-//! Sidecars are found as pods, not in the registry, which lacks those that only call or are not yet
-//! healthy. The issuer reads the Secret anew for each grant, so a sidecar that starts after a step
-//! already has it.
+//! Replaces the root, the signing key or the agents' passwords under a running mesh: add, switch,
+//! remove. After each step it waits until every live sidecar reports the result.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
-
-use anyhow::{Context, bail, ensure};
-use futures_util::{StreamExt, stream};
-use k8s_openapi::api::core::v1::{Pod, Volume};
-use kube::api::{Api, ListParams, ResourceExt};
-use tokio::time::{Instant, sleep};
+use anyhow::ensure;
 
 use super::{
-    issuer::{AUDIENCE, CONSOLE},
     secrets::{Held, SecretStore},
-    trust::{Ca, SigningKey, Stage, Trust},
+    sidecars::Sidecars,
+    trust::{Ca, Seed, SigningKey, Stage, Trust},
 };
-use crate::{config::ListenSettings, transport::remote};
-
-/// The name of the container port that serves `/status`, where it is not the default one.
-const ADMIN_PORT: &str = "reach-admin";
-
-/// All must agree twice, this far apart: a pod that has just started may be missing from the first
-/// list, and calls signed before the step must have arrived.
-const SETTLE: Duration = Duration::from_secs(2);
-
-/// Each look lists the cluster's pods, so looks grow rarer while somebody lags.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LAST_PAUSE: Duration = Duration::from_secs(8);
-
-const ANSWER: Duration = Duration::from_secs(5);
-const ASKED_AT_ONCE: usize = 64;
-const PAGE: u32 = 500;
-/// Far above any `/status`. A pod is somebody else's program, and may answer without end.
-const LARGEST_STATUS: usize = 1 << 20;
-const LAGGARDS_NAMED: usize = 20;
 
 pub enum Subject {
     /// The new CA is in this Secret, or is made here.
@@ -45,33 +16,30 @@ pub enum Subject {
         trust_domain: String,
     },
     Key,
+    Passwords,
 }
 
 pub struct Rotation {
-    pub client: kube::Client,
-    pub namespace: String,
+    pub sidecars: Sidecars,
     pub subject: Subject,
-    /// For each step.
-    pub timeout: Duration,
-    /// Pods not to wait for, as `namespace/name`.
-    pub skip: Vec<String>,
 }
 
 impl Rotation {
     /// Runs a rotation to its end, going on with the one in progress if there is one.
     pub async fn run(&self, say: impl Fn(&str)) -> anyhow::Result<()> {
-        let secrets = SecretStore::new(self.client.clone(), &self.namespace);
+        let secrets = SecretStore::new(self.sidecars.client.clone(), &self.sidecars.namespace);
         if !self.begin(&secrets).await? {
             say("resuming the rotation in progress");
         }
-        let what = match self.subject {
-            Subject::Root { .. } => "root",
-            Subject::Key => "signing key",
+        let (what, acts) = match self.subject {
+            Subject::Root { .. } => ("root", "signs"),
+            Subject::Key => ("signing key", "signs"),
+            Subject::Passwords => ("password of each agent", "is in use"),
         };
         loop {
             say(&match self.stage(&secrets.read().await?.trust) {
                 Stage::Added => format!("1/3 add: the new {what} is trusted"),
-                Stage::Switched => format!("2/3 switch: the new {what} signs"),
+                Stage::Switched => format!("2/3 switch: the new {what} {acts}"),
                 Stage::Settled => format!("3/3 remove: the old {what} is no longer trusted"),
             });
             let (mut held, sidecars) = self.agreement(&secrets).await?;
@@ -85,6 +53,7 @@ impl Rotation {
             match self.subject {
                 Subject::Root { .. } => held.trust.authority.advance(),
                 Subject::Key => held.trust.signing_key.advance(),
+                Subject::Passwords => held.trust.change_seeds(|seeds| seeds.advance()),
             }
             // If somebody else wrote first, the next round waits for their version.
             secrets.write(held).await?;
@@ -100,6 +69,10 @@ impl Rotation {
             }
             match &self.subject {
                 Subject::Key => held.trust.signing_key.add(SigningKey::generate()?),
+                Subject::Passwords => {
+                    let next = Seed::generate()?;
+                    held.trust.change_seeds(|seeds| seeds.add(next));
+                }
                 Subject::Root { ca_secret: None, .. } => held.trust.authority.add(Ca::generate()?),
                 Subject::Root { ca_secret: Some(name), trust_domain } => {
                     let ca = secrets.users_ca(name, trust_domain).await?;
@@ -120,142 +93,24 @@ impl Rotation {
         match self.subject {
             Subject::Root { .. } => trust.authority.stage(),
             Subject::Key => trust.signing_key.stage(),
+            Subject::Passwords => trust.seeds().stage(),
         }
     }
 
-    /// Waits for a version of the Secret that all sidecars hold, and counts them.
     async fn agreement(&self, secrets: &SecretStore) -> anyhow::Result<(Held, usize)> {
-        let http = reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(ANSWER);
-        let http = http.redirect(reqwest::redirect::Policy::none()).build()?;
-        let started = Instant::now();
-        let (mut agreed, mut pause) = (None, FIRST_PAUSE);
-        loop {
-            let held = secrets.read().await?;
-            let mut wanted = held.trust.fingerprints()?;
-            // A sidecar with signing keys of its own has no say in a root's rotation.
-            wanted
-                .retain(|name, _| (name == "signing_keys") == matches!(self.subject, Subject::Key));
-            let sidecars = self.sidecars().await?;
-            let lag = async |(pod, admin): &(String, SocketAddr)| {
-                let error = confirm(&http, *admin, &wanted).await.err()?;
-                Some(format!("  {pod}: {error:#}"))
-            };
-            let answers = stream::iter(&sidecars).map(lag).buffered(ASKED_AT_ONCE);
-            let laggards: Vec<String> = answers.filter_map(async |lag| lag).collect().await;
-
-            if laggards.is_empty() {
-                if agreed.replace(held.trust.revision) == Some(held.trust.revision) {
-                    return Ok((held, sidecars.len()));
-                }
-                sleep(SETTLE).await;
-                continue;
-            }
-            ensure!(
-                started.elapsed() < self.timeout,
-                "{} of {} sidecars have not confirmed this step:\n{}\nCalls go on working. Mend or delete these pods, or leave them behind with --skip; then run the command again to resume.",
-                laggards.len(),
-                sidecars.len(),
-                laggards[..laggards.len().min(LAGGARDS_NAMED)].join("\n"),
-            );
-            sleep(pause).await;
-            (agreed, pause) = (None, LAST_PAUSE.min(pause + FIRST_PAUSE));
-        }
-    }
-
-    async fn sidecars(&self) -> anyhow::Result<Vec<(String, SocketAddr)>> {
-        let pods = Api::<Pod>::all(self.client.clone());
-        let unfinished = "status.phase!=Succeeded,status.phase!=Failed";
-        let mut query = ListParams::default().fields(unfinished).limit(PAGE);
-        let mut found = Vec::new();
-        loop {
-            let page = pods.list(&query).await.context("cannot list the cluster's pods")?;
-            for pod in &page.items {
-                let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
-                let admin =
-                    live_sidecar(pod, &self.namespace).filter(|_| !self.skip.contains(&name));
-                found.extend(admin.map(|admin| (name, admin)));
-            }
-            query.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if query.continue_token.is_none() {
-                return Ok(found);
-            }
-        }
-    }
-}
-
-/// The admin address of the running container that mounts a token for the issuer, if there is one.
-fn live_sidecar(pod: &Pod, mesh_namespace: &str) -> Option<SocketAddr> {
-    let (spec, status) = (pod.spec.as_ref()?, pod.status.as_ref()?);
-    // The console has such a token too, but is given nothing that rotates.
-    let account = (pod.metadata.namespace.as_deref(), spec.service_account_name.as_deref());
-    if account == (Some(mesh_namespace), Some(CONSOLE)) {
-        return None;
-    }
-    let is_token = |volume: &&Volume| {
-        let sources = volume.projected.iter().flat_map(|volume| volume.sources.iter().flatten());
-        let mut tokens = sources.filter_map(|source| source.service_account_token.as_ref());
-        tokens.any(|token| token.audience.as_deref() == Some(AUDIENCE))
-    };
-    let token = spec.volumes.iter().flatten().find(is_token)?;
-    let mut containers = spec.init_containers.iter().flatten().chain(&spec.containers);
-    let sidecar = containers.find(|container| {
-        container.volume_mounts.iter().flatten().any(|mount| mount.name == token.name)
-    })?;
-    let statuses = status.init_container_statuses.iter().chain(&status.container_statuses);
-    let state = statuses.flatten().find(|status| status.name == sidecar.name)?.state.as_ref()?;
-    state.running.as_ref()?;
-    let named =
-        sidecar.ports.iter().flatten().find(|port| port.name.as_deref() == Some(ADMIN_PORT));
-    let port = named.and_then(|port| u16::try_from(port.container_port).ok());
-    let port = port.unwrap_or(ListenSettings::default().admin.port());
-    Some(SocketAddr::new(status.pod_ip.as_ref()?.parse().ok()?, port))
-}
-
-async fn confirm(
-    http: &reqwest::Client,
-    admin: SocketAddr,
-    wanted: &BTreeMap<String, String>,
-) -> anyhow::Result<()> {
-    let response = http.get(format!("http://{admin}/status")).send().await?.error_for_status()?;
-    let body = remote::read(response, LARGEST_STATUS).await.context("its /status")?;
-    let status: serde_json::Value = serde_json::from_slice(&body).context("its /status")?;
-    for (name, wanted) in wanted {
-        let held = status["fingerprints"][name].as_str().unwrap_or_default();
-        if held != wanted {
-            bail!("reports {name} {}, not {wanted:?}", crate::protocol::excerpt(held));
-        }
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn only_a_running_holder_of_our_token_is_a_live_sidecar() {
-        let found = |namespace: &str, audience: &str, state: &str| {
-            let token = json!({"serviceAccountToken": {"audience": audience, "path": "token"}});
-            let status = json!({"name": "reach", "state": {state: {}}});
-            let pod = json!({
-                "metadata": {"namespace": namespace},
-                "spec": {
-                    "serviceAccountName": CONSOLE,
-                    "volumes": [{"name": "t", "projected": {"sources": [token]}}],
-                    "initContainers": [{"name": "reach", "volumeMounts": [{"name": "t"}]}],
-                    "containers": [{"name": "agent"}],
-                },
-                // A pod is still pending while its init containers call through the sidecar.
-                "status": {"phase": "Pending", "podIP": "fd00::7", "initContainerStatuses": [status]},
-            });
-            live_sidecar(&serde_json::from_value(pod).unwrap(), "mesh")
-                .map(|admin| admin.to_string())
+        let of_key = match self.subject {
+            Subject::Passwords => return self.sidecars.follow(secrets).await,
+            Subject::Key => true,
+            Subject::Root { .. } => false,
         };
-        assert_eq!(found("demo", AUDIENCE, "running").unwrap(), "[fd00::7]:8913");
-        assert_eq!(found("demo", AUDIENCE, "waiting"), None);
-        assert_eq!(found("demo", "vault", "running"), None);
-        assert_eq!(found("mesh", AUDIENCE, "running"), None);
+        let wanted = |trust: &Trust| {
+            // A sidecar with signing keys of its own has no say in a root's rotation.
+            let all = trust.fingerprints()?.into_iter();
+            let wanted = all.filter(|(name, _)| (name == "signing_keys") == of_key);
+            Ok(wanted
+                .map(|(name, value)| (format!("/fingerprints/{name}"), value.into()))
+                .collect())
+        };
+        self.sidecars.agreement(secrets, wanted).await
     }
 }

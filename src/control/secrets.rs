@@ -28,14 +28,23 @@ impl SecretStore {
         Self(Api::namespaced(client, namespace))
     }
 
+    pub fn namespace(&self) -> &str {
+        self.0.namespace().unwrap_or_default()
+    }
+
     /// Reads the Secret, making it on first start. Replicas may race: the first one wins.
-    pub async fn open(&self, ca: impl AsyncFnOnce() -> anyhow::Result<Ca>) -> anyhow::Result<Held> {
+    pub async fn open(
+        &self,
+        trust_domain: &str,
+        ca: impl AsyncFnOnce() -> anyhow::Result<Ca>,
+    ) -> anyhow::Result<Held> {
         if self.0.get_opt(SECRET).await.context("cannot read Secrets")?.is_none() {
             let labels = [("app.kubernetes.io/part-of".to_owned(), "agent-reach".to_owned())];
             let name = Some(SECRET.to_owned());
             let metadata = ObjectMeta { name, labels: Some(labels.into()), ..Default::default() };
             let secret = Secret { metadata, ..Secret::default() };
-            let held = Held { trust: Trust::new(ca().await?)?, secret };
+            let mut held = Held { trust: Trust::new(ca().await?)?, secret };
+            held.trust.trust_domain = Some(trust_domain.to_owned());
             match self.0.create(&PostParams::default(), &held.into_secret()?).await {
                 Ok(_) => tracing::info!(secret = SECRET, "made the mesh's CA and signing key"),
                 Err(kube::Error::Api(status)) if status.is_already_exists() => {}
@@ -44,7 +53,34 @@ impl SecretStore {
                 }
             }
         }
-        self.read().await
+        if self.read().await?.trust.trust_domain.is_none() {
+            self.update(|trust| {
+                trust.trust_domain.get_or_insert_with(|| trust_domain.to_owned());
+                Ok(())
+            })
+            .await?;
+        }
+        let held = self.read().await?;
+        let recorded = held.trust.trust_domain.as_deref().unwrap_or(trust_domain);
+        anyhow::ensure!(
+            recorded == trust_domain,
+            "this mesh's trust domain is {recorded} and cannot change: pods of two domains refuse each other's calls"
+        );
+        Ok(held)
+    }
+
+    /// Makes `change` to the latest revision, and writes the next.
+    pub async fn update(
+        &self,
+        change: impl Fn(&mut Trust) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        loop {
+            let mut held = self.read().await?;
+            change(&mut held.trust)?;
+            if self.write(held).await? {
+                return Ok(());
+            }
+        }
     }
 
     pub async fn read(&self) -> anyhow::Result<Held> {
@@ -87,7 +123,7 @@ impl SecretStore {
     }
 
     async fn get(&self, name: &str) -> anyhow::Result<Secret> {
-        let namespace = self.0.namespace().unwrap_or_default();
+        let namespace = self.namespace();
         let secret = self.0.get(name).await;
         secret
             .with_context(|| format!("cannot read the Secret {name} in the namespace {namespace}"))

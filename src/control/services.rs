@@ -7,22 +7,32 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Context;
+use aws_lc_rs::hmac;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Api, ObjectMeta, PostParams};
 use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DnType,
+    ExtendedKeyUsagePurpose::{self, ClientAuth, ServerAuth},
+    IsCa, Issuer, KeyPair, KeyUsagePurpose,
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use time::{Duration, OffsetDateTime};
 
-use crate::identity::random_secret;
+use crate::{config::StoreAddress, identity::random_secret};
 
 /// The Services that the chart makes. etcd and Redis mount a Secret of the same name.
 pub const CONTROL: &str = "agent-reach-control";
 pub const ETCD: &str = "agent-reach-etcd";
 pub const REDIS: &str = "agent-reach-redis";
 const AUTHORITY: &str = "agent-reach-services";
+
+/// The highly available stores have this after those names, and a Service for each member.
+const REPLICATED: &str = "-ha";
+const MEMBERS: u8 = 3;
+/// The name under which the bundled Sentinels monitor the primary.
+const SENTINEL_NAME: &str = "agent-reach";
+/// Their user for sidecars, which can only ask where the servers are.
+pub const SENTINEL_USER: &str = "sidecar";
 
 /// Replacing this authority restarts every pod of the mesh, so it should never come due.
 const LIFETIME: Duration = Duration::days(3650);
@@ -48,10 +58,10 @@ impl Services {
             ca_key: entry(&stored, "ca.key")?,
             redis_password: entry(&stored, "redis-password")?,
         };
-        let mut redis = services.server_entries(REDIS, namespace)?;
-        redis.push(("password.conf", format!("requirepass {}\n", services.redis_password)));
-        for (name, entries) in [(ETCD, services.server_entries(ETCD, namespace)?), (REDIS, redis)] {
-            let stored = get_or_create(&secrets, name, entries).await?;
+        for (service, replicated) in [(ETCD, false), (ETCD, true), (REDIS, false), (REDIS, true)] {
+            let name = format!("{service}{}", if replicated { REPLICATED } else { "" });
+            let entries = services.store_entries(service, replicated, namespace)?;
+            let stored = get_or_create(&secrets, &name, entries).await?;
             anyhow::ensure!(
                 entry(&stored, "ca.crt")? == services.roots,
                 "the Secret {name} was made by an earlier authority: delete it, then restart its pod"
@@ -72,9 +82,15 @@ impl Services {
         })
     }
 
+    /// That of [`SENTINEL_USER`].
+    pub fn sentinel_password(&self) -> String {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.redis_password.as_bytes());
+        hex::encode(hmac::sign(&key, SENTINEL_USER.as_bytes()))
+    }
+
     /// A certificate and its key, as PEM, that etcd takes for the user `common_name`.
     pub fn client_certificate(&self, common_name: &str) -> anyhow::Result<(String, String)> {
-        self.sign(parameters(common_name, Vec::new())?, ExtendedKeyUsagePurpose::ClientAuth)
+        self.sign(parameters(common_name, Vec::new())?, &[ClientAuth])
     }
 
     /// The same for a server, good for the Service's name and for a forwarded port.
@@ -83,8 +99,8 @@ impl Services {
         service: &str,
         namespace: &str,
     ) -> anyhow::Result<(String, String)> {
-        let names = vec![host(service, namespace), "localhost".into(), "127.0.0.1".into()];
-        self.sign(parameters(service, names)?, ExtendedKeyUsagePurpose::ServerAuth)
+        let names = [host(service, namespace)].into_iter().chain(forwarded());
+        self.sign(parameters(service, names.collect())?, &[ServerAuth])
     }
 
     /// What this replica serves the webhook and the issuer with. The key stays in memory.
@@ -104,12 +120,12 @@ impl Services {
     fn sign(
         &self,
         mut params: CertificateParams,
-        purpose: ExtendedKeyUsagePurpose,
+        purposes: &[ExtendedKeyUsagePurpose],
     ) -> anyhow::Result<(String, String)> {
         let issuer = Issuer::from_ca_cert_pem(&self.roots, KeyPair::from_pem(&self.ca_key)?)?;
         let key = KeyPair::generate()?;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![purpose];
+        params.extended_key_usages = purposes.to_vec();
         params.use_authority_key_identifier_extension = true;
         Ok((params.signed_by(&key, &issuer)?.pem(), key.serialize_pem()))
     }
@@ -122,10 +138,58 @@ impl Services {
         ]
     }
 
-    fn server_entries(&self, service: &str, namespace: &str) -> anyhow::Result<Entries> {
-        let (certificate, key) = self.server_certificate(service, namespace)?;
-        Ok(vec![("ca.crt", self.roots.clone()), ("tls.crt", certificate), ("tls.key", key)])
+    fn store_entries(
+        &self,
+        service: &str,
+        replicated: bool,
+        namespace: &str,
+    ) -> anyhow::Result<Entries> {
+        let (certificate, key) = match replicated {
+            // Members are each other's clients.
+            true => {
+                let names = members(service, namespace).chain(forwarded()).collect();
+                let params = parameters(&format!("{service}{REPLICATED}"), names)?;
+                self.sign(params, &[ServerAuth, ClientAuth])?
+            }
+            false => self.server_certificate(service, namespace)?,
+        };
+        let mut entries =
+            vec![("ca.crt", self.roots.clone()), ("tls.crt", certificate), ("tls.key", key)];
+        if service == REDIS {
+            entries.push(("password.conf", format!("requirepass {}\n", self.redis_password)));
+        }
+        if service == REDIS && replicated {
+            let (password, rights) =
+                (self.sentinel_password(), "+sentinel|master +sentinel|replicas");
+            let user = format!("user {SENTINEL_USER} on >{password} {rights}\n");
+            entries.push(("sentinel-user.conf", user));
+        }
+        Ok(entries)
     }
+}
+
+/// Where the chart runs [`ETCD`] or [`REDIS`].
+pub fn bundled(service: &str, replicated: bool, namespace: &str) -> StoreAddress {
+    let (scheme, port, sentinel) = match (service, replicated) {
+        (ETCD, _) => ("https", 2379, None),
+        (_, false) => ("rediss", 6379, None),
+        (_, true) => ("rediss", 26379, Some(SENTINEL_NAME.to_owned())),
+    };
+    let hosts = match replicated {
+        true => members(service, namespace).collect(),
+        false => vec![host(service, namespace)],
+    };
+    let urls = hosts.iter().map(|host| format!("{scheme}://{host}:{port}"));
+    StoreAddress::new(urls.collect(), sentinel)
+}
+
+fn members(service: &str, namespace: &str) -> impl Iterator<Item = String> {
+    (0..MEMBERS).map(move |number| host(&format!("{service}{REPLICATED}-{number}"), namespace))
+}
+
+/// The names of a forwarded port.
+fn forwarded() -> [String; 2] {
+    ["localhost".into(), "127.0.0.1".into()]
 }
 
 /// A Service's name as pods of every namespace, and the API server, spell it.

@@ -1,5 +1,5 @@
-//! What the issuer hands out and rotates: the agents' CA and the signing key. Plain data, and the
-//! pure steps of a rotation.
+//! What the issuer hands out and rotates: the agents' CA, the signing key and the seed of their
+//! passwords. Plain data, and the pure steps of a rotation.
 
 use std::{collections::BTreeMap, time::SystemTime};
 
@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 
+use super::moves::Moves;
 use crate::{
     identity::{Authority, Roots, grant, random_secret},
     protocol::{AgentName, signature::KeyRing, unix_seconds},
@@ -22,7 +23,14 @@ pub struct Trust {
     pub revision: u64,
     pub authority: Rotating<Ca>,
     pub signing_key: Rotating<SigningKey>,
+    /// The one in use stands alone, where the release before rotating seeds looks for it.
     pub seed: Seed,
+    next_seed: Option<Seed>,
+    previous_seed: Option<Seed>,
+    /// `None` until a release that records it has started.
+    pub trust_domain: Option<String>,
+    #[serde(default)]
+    pub moves: Moves,
     /// A later version's fields, kept when this one writes.
     #[serde(flatten)]
     unknown: serde_json::Map<String, serde_json::Value>,
@@ -35,7 +43,11 @@ impl Trust {
             revision: 1,
             authority: Rotating::new(authority),
             signing_key: Rotating::new(SigningKey::generate()?),
-            seed: Seed(random_secret()?),
+            seed: Seed::generate()?,
+            next_seed: None,
+            previous_seed: None,
+            trust_domain: None,
+            moves: Moves::default(),
             unknown: serde_json::Map::new(),
         })
     }
@@ -49,6 +61,17 @@ impl Trust {
         );
         // serde's own error would quote the value, which may be a key.
         serde_json::from_value(value).ok().context("a field is missing or damaged")
+    }
+
+    pub fn seeds(&self) -> Rotating<Seed> {
+        let (next, previous) = (self.next_seed.clone(), self.previous_seed.clone());
+        Rotating { current: self.seed.clone(), next, previous }
+    }
+
+    pub fn change_seeds(&mut self, change: impl FnOnce(&mut Rotating<Seed>)) {
+        let mut seeds = self.seeds();
+        change(&mut seeds);
+        Rotating { current: self.seed, next: self.next_seed, previous: self.previous_seed } = seeds;
     }
 
     /// PEM.
@@ -116,7 +139,8 @@ impl<T> Rotating<T> {
         self.previous = self.next.take().map(|next| std::mem::replace(&mut self.current, next));
     }
 
-    fn all(&self) -> impl Iterator<Item = &T> {
+    /// The current one first.
+    pub fn all(&self) -> impl Iterator<Item = &T> {
         std::iter::once(&self.current).chain(&self.next).chain(&self.previous)
     }
 }
@@ -156,10 +180,14 @@ impl SigningKey {
 
 /// Each agent's passwords and ticket are derived from this, so that every replica gives the same
 /// ones, and a store that has lost its users can be given them again.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Seed(String);
 
 impl Seed {
+    pub fn generate() -> anyhow::Result<Self> {
+        random_secret().map(Self)
+    }
+
     pub fn derive(&self, purpose: &str, agent: &AgentName) -> String {
         let key = hmac::Key::new(hmac::HMAC_SHA256, self.0.as_bytes());
         hex::encode(hmac::sign(&key, format!("{purpose}\n{agent}").as_bytes()))

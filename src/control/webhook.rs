@@ -15,7 +15,7 @@ use super::{
     inject::{self, Decision, Template},
     installation::Installation,
 };
-use crate::protocol::AgentName;
+use crate::{protocol::AgentName, telemetry::Metrics};
 
 /// Well inside the 10 s that the API server waits for us, so a slow look-up refuses no pod.
 const LOOK_UP_TIME: Duration = Duration::from_secs(4);
@@ -26,6 +26,7 @@ pub struct Webhook {
     pub client: kube::Client,
     pub template: Template,
     pub installation: Arc<Installation>,
+    pub metrics: Arc<Metrics>,
 }
 
 impl Webhook {
@@ -50,7 +51,15 @@ impl Webhook {
         // It goes into the path of our own requests, and anybody may have sent this review.
         AgentName::check_namespace(namespace).map_err(anyhow::Error::msg)?;
         let workload = workload(&object.metadata);
-        let warnings = match inject::decide(&pod, &self.template) {
+        let decision = inject::decide(&pod, &self.template);
+        let result = match decision {
+            Decision::Inject { .. } => "injected",
+            Decision::Skip { .. } => "skipped",
+            Decision::Refuse { .. } => "refused",
+        };
+        let (help, labels) = ("Pods that the webhook was asked about.", [("result", result)]);
+        self.metrics.counter("reach_control_admissions_total", help, &labels).increment(1);
+        let warnings = match decision {
             Decision::Refuse { reason } => {
                 tracing::warn!(namespace, workload, reason, "refused a pod");
                 response.result.code = 400;

@@ -4,10 +4,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::Roots;
 use crate::{
-    config::{EtcdLogin, RedisLogin},
+    config::{EtcdLogin, Moved, RedisLogin, SentinelLogin},
     protocol::{AgentName, signature::KeyRing},
 };
 
@@ -42,16 +43,46 @@ pub struct Grant {
 
 impl Grant {
     /// `key` is the requester's private key, as PEM.
-    pub(super) fn take_logins(&mut self, key: &str) -> (Option<EtcdLogin>, Option<RedisLogin>) {
+    pub(super) fn take_logins(&mut self, key: &str) -> StoreLogins {
         let etcd = self.etcd.take().map(|store| EtcdLogin {
             roots: store.roots,
             certificate: store.certificate.map(|chain| (chain, key.to_owned())),
             user: store.password.map(|password| (store.user, password)),
+            moved: store.moved,
         });
         let redis = self.redis.take().and_then(|store| {
-            Some(RedisLogin { user: store.user, password: store.password?, roots: store.roots })
+            let StoreGrant { user, password, roots, sentinel, moved, .. } = store;
+            Some(RedisLogin { user, password: password?, roots, sentinel, moved })
         });
         (etcd, redis)
+    }
+}
+
+pub(super) type StoreLogins = (Option<EtcdLogin>, Option<RedisLogin>);
+
+/// Passes each grant's logins on to the connections that use them, if they differ from the last.
+pub(super) struct LoginSenders(Option<watch::Sender<EtcdLogin>>, Option<watch::Sender<RedisLogin>>);
+
+impl LoginSenders {
+    pub fn new((etcd, redis): StoreLogins) -> Self {
+        Self(etcd.map(watch::Sender::new), redis.map(watch::Sender::new))
+    }
+
+    pub fn subscribe(
+        &self,
+    ) -> (Option<watch::Receiver<EtcdLogin>>, Option<watch::Receiver<RedisLogin>>) {
+        let Self(etcd, redis) = self;
+        (etcd.as_ref().map(watch::Sender::subscribe), redis.as_ref().map(watch::Sender::subscribe))
+    }
+
+    pub fn send(&self, (etcd, redis): StoreLogins) {
+        fn send<T: PartialEq>(sender: &Option<watch::Sender<T>>, login: Option<T>) {
+            if let Some((sender, login)) = sender.as_ref().zip(login) {
+                sender.send_if_modified(|last| std::mem::replace(last, login) != *last);
+            }
+        }
+        send(&self.0, etcd);
+        send(&self.1, redis);
     }
 }
 
@@ -62,6 +93,8 @@ pub struct StoreGrant {
     pub user: String,
     pub password: Option<String>,
     pub certificate: Option<String>,
+    pub sentinel: Option<SentinelLogin>,
+    pub moved: Option<Moved>,
 }
 
 /// What a sidecar holds. With it the sidecar waits for changes at no cost to the API server.
@@ -73,6 +106,8 @@ pub struct GrantStatus {
     pub expires: u64,
     /// A MAC which shows that `agent` has a grant until then. It keeps the agent's accounts in being, no more.
     pub ticket: String,
+    /// A MAC of what the grant took from the Secrets of external stores, which have no revision.
+    pub logins: Option<String>,
 }
 
 /// What a sidecar reports in `/status` when it holds these, and so what a rotation waits for.

@@ -11,16 +11,19 @@ use std::{
 use anyhow::{Context, bail};
 use rcgen::KeyPair;
 use reqwest::{RequestBuilder, Response, StatusCode, Url};
-use tokio::{sync::watch, time::sleep};
+use tokio::time::sleep;
 
 use super::{
     Identity, Keys,
     chain::Roots,
-    grant::{CHANGES_PATH, Grant, GrantRequest, GrantStatus, HOLD, IDENTITY_PATH},
+    grant::{
+        CHANGES_PATH, Grant, GrantRequest, GrantStatus, HOLD, IDENTITY_PATH, LoginSenders,
+        StoreLogins,
+    },
     tls::Credentials,
 };
 use crate::{
-    config::{self, EtcdLogin, IssuerSettings, RedisLogin},
+    config::{self, IssuerSettings},
     protocol::{AgentName, signature::KeyRing},
 };
 
@@ -45,12 +48,12 @@ pub async fn start(
     let (grant, key) = client.wait_for_grant().await;
     let issued = recipient.open(grant, &key)?;
     let mut identity = Identity::new(issued.credentials, own_keys.unwrap_or(issued.keys));
-    let etcd = issued.etcd.map(watch::Sender::new);
-    identity.etcd = etcd.as_ref().map(watch::Sender::subscribe);
-    identity.redis = issued.redis;
+    let logins = LoginSenders::new(issued.logins);
+    (identity.etcd, identity.redis) = logins.subscribe();
+    *identity.grant_revision.get_mut() = Some(issued.standing.revision);
     let renew_at = renewal_time(SystemTime::now(), identity.expires(), fastrand::f64());
     let identity = Arc::new(identity);
-    let renewal = Renewal { client, recipient, etcd, standing: issued.standing, renew_at };
+    let renewal = Renewal { client, recipient, logins, standing: issued.standing, renew_at };
     tokio::spawn(renewal.run(Arc::downgrade(&identity)));
     Ok(identity)
 }
@@ -58,7 +61,7 @@ pub async fn start(
 struct Renewal {
     client: Client,
     recipient: Recipient,
-    etcd: Option<watch::Sender<EtcdLogin>>,
+    logins: LoginSenders,
     standing: GrantStatus,
     renew_at: SystemTime,
 }
@@ -88,9 +91,8 @@ impl Renewal {
         if self.recipient.takes_keys {
             identity.set_keys(issued.keys);
         }
-        if let Some((etcd, login)) = self.etcd.as_ref().zip(issued.etcd) {
-            etcd.send_if_modified(|last| std::mem::replace(last, login) != *last);
-        }
+        self.logins.send(issued.logins);
+        *identity.grant_revision.lock() = Some(issued.standing.revision);
         self.standing = issued.standing;
         self.renew_at = renewal_time(SystemTime::now(), identity.expires(), fastrand::f64());
         Ok(())
@@ -113,8 +115,7 @@ struct Recipient {
 struct Issued {
     credentials: Credentials,
     keys: Keys,
-    etcd: Option<EtcdLogin>,
-    redis: Option<RedisLogin>,
+    logins: StoreLogins,
     standing: GrantStatus,
 }
 
@@ -130,8 +131,8 @@ impl Recipient {
             ring: ring.context("the issuer gave no signing key")?,
             created: UNIX_EPOCH.checked_add(Duration::from_secs(grant.signing_key_created)),
         };
-        let (etcd, redis) = grant.take_logins(&key);
-        Ok(Issued { credentials, keys, etcd, redis, standing: grant.standing })
+        let logins = grant.take_logins(&key);
+        Ok(Issued { credentials, keys, logins, standing: grant.standing })
     }
 }
 

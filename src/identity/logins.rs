@@ -1,12 +1,12 @@
-//! The console's side of the issuer. It is given logins that can only read the stores, and neither
-//! a certificate for the mesh nor a signing key.
+//! The logins to the stores, as the issuer last gave them. The console asks for these alone: they
+//! can only read, and come with neither a certificate for the mesh nor a signing key.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::{sync::watch, time::sleep};
 
 use super::{
-    grant::GrantStatus,
+    grant::{GrantStatus, LoginSenders},
     issued::{Client, pause, renewal_time},
 };
 use crate::config::{EtcdLogin, IssuerSettings, RedisLogin};
@@ -14,7 +14,7 @@ use crate::config::{EtcdLogin, IssuerSettings, RedisLogin};
 #[derive(Default)]
 pub struct Logins {
     pub etcd: Option<watch::Receiver<EtcdLogin>>,
-    pub redis: Option<RedisLogin>,
+    pub redis: Option<watch::Receiver<RedisLogin>>,
 }
 
 impl Logins {
@@ -22,21 +22,17 @@ impl Logins {
     pub async fn start(settings: &IssuerSettings) -> anyhow::Result<Self> {
         let client = Client::new(settings)?;
         let (mut grant, key) = client.wait_for_grant().await;
-        let (etcd, redis) = grant.take_logins(&key.serialize_pem());
-        let etcd = etcd.map(watch::Sender::new);
-        let logins = Self { etcd: etcd.as_ref().map(watch::Sender::subscribe), redis };
+        let senders = LoginSenders::new(grant.take_logins(&key.serialize_pem()));
+        let (etcd, redis) = senders.subscribe();
         tokio::spawn(async move {
             loop {
                 until_due(&client, &grant.standing).await;
                 let key;
                 (grant, key) = client.wait_for_grant().await;
-                let (login, _) = grant.take_logins(&key.serialize_pem());
-                if let Some((etcd, login)) = etcd.as_ref().zip(login) {
-                    etcd.send_if_modified(|last| std::mem::replace(last, login) != *last);
-                }
+                senders.send(grant.take_logins(&key.serialize_pem()));
             }
         });
-        Ok(logins)
+        Ok(Self { etcd, redis })
     }
 }
 

@@ -53,7 +53,8 @@ pub struct Identity {
     /// Why the newest version of each part is not in use.
     problems: Mutex<BTreeMap<String, String>>,
     etcd: Option<watch::Receiver<EtcdLogin>>,
-    redis: Option<RedisLogin>,
+    redis: Option<watch::Receiver<RedisLogin>>,
+    grant_revision: Mutex<Option<u64>>,
 }
 
 /// Signing keys, and when the one that signs was made, if that is known.
@@ -150,9 +151,14 @@ impl Identity {
         self.etcd.clone()
     }
 
-    /// The issuer's credentials for Redis, which never change.
-    pub fn redis_login(&self) -> Option<RedisLogin> {
+    /// The issuer's credentials for Redis, which change with a rotation or a move.
+    pub fn redis_login(&self) -> Option<watch::Receiver<RedisLogin>> {
         self.redis.clone()
+    }
+
+    /// The revision of the issuer's Secret that those logins are of.
+    pub fn grant_revision(&self) -> Option<u64> {
+        *self.grant_revision.lock()
     }
 
     fn new(credentials: Credentials, keys: Keys) -> Self {
@@ -166,6 +172,7 @@ impl Identity {
             problems: Mutex::default(),
             etcd: None,
             redis: None,
+            grant_revision: Mutex::default(),
         }
     }
 

@@ -160,6 +160,9 @@ impl Attempts {
             (Code::Unavailable | Code::StoreUnavailable, Delivered::No) => {
                 let pause = *BACK_OFF.get(self.undelivered)?;
                 self.undelivered += 1;
+                // Replicas share their store, so once two lack it only waiting can help.
+                let another =
+                    another && (failure.problem.code == Code::Unavailable || self.undelivered == 1);
                 // Jitter, so that callers who failed together do not return together.
                 Some(if another {
                     Duration::ZERO
@@ -204,6 +207,12 @@ mod tests {
         );
         let alone = pauses(Code::Unavailable, Delivered::No, Effect::Write, false);
         assert!(alone.len() == 4 && alone.is_sorted() && alone[0] > Duration::from_millis(150));
+    }
+
+    #[test]
+    fn many_replicas_do_not_use_up_the_time_that_a_failover_needs() {
+        let pauses = pauses(Code::StoreUnavailable, Delivered::No, Effect::Write, true);
+        assert!(pauses[0].is_zero() && pauses.iter().sum::<Duration>() > Duration::from_secs(6));
     }
 
     #[test]

@@ -60,6 +60,7 @@ impl Sidecar {
             "open_calls": {"inbound": self.open_inbound(), "outbound": self.outbound.open.count()},
             "certificate_expires": time(self.identity.expires()),
             "fingerprints": self.identity.fingerprints(),
+            "grant_revision": self.identity.grant_revision(),
         })
     }
 
@@ -103,7 +104,15 @@ impl Sidecar {
                 .absolute(count);
         }
 
-        let Some(Serving { inbound, registration, .. }) = &self.serving else { return };
+        let reload_failed = |of, failed: bool| {
+            let help = "1 while the newest version cannot be used, and the last good one stays.";
+            metrics.gauge("reach_reload_failed", help, &[("of", of)]).set(f64::from(failed));
+        };
+        reload_failed("identity", !self.identity.problems().is_empty());
+
+        let Some(Serving { inbound, registration, profiles, .. }) = &self.serving else { return };
+        reload_failed("profile", profiles.sources().file_problem.is_some());
+        reload_failed("policy", inbound.policy_problems().next().is_some());
         for state in State::ALL {
             let gauge = metrics.gauge(
                 "reach_agent_state",

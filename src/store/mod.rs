@@ -35,7 +35,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 pub use self::{
     admission::{Admission, Entry, Role},
@@ -49,7 +49,7 @@ pub use self::{
     observer::{Observer, Recorded},
     quota::Quota,
     record::{CallState, Details, RecordKey},
-    redis::{Rights, grant, users},
+    redis::{KEYS_PAGE, Keyspace, Rights, Scan, StoredKey, grant, users},
     reservation::{Outcome, Reservation},
     sessions::{Turn, TurnState},
     transcript::{INDEXED_SESSIONS, Message, TranscribedTurn, Transcript},
@@ -89,7 +89,7 @@ impl Store {
     pub fn start(
         settings: &StoreSettings,
         agent: &AgentName,
-        login: Option<RedisLogin>,
+        login: Option<watch::Receiver<RedisLogin>>,
     ) -> anyhow::Result<Self> {
         if !settings.names_redis() {
             let memory = Memory::new(settings.memory_limit, None);

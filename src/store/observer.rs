@@ -42,7 +42,10 @@ impl Store {
 
 impl Observer {
     /// Never waits: Redis is dialled when it is first needed.
-    pub fn of_redis(settings: &StoreSettings, login: Option<RedisLogin>) -> anyhow::Result<Self> {
+    pub fn of_redis(
+        settings: &StoreSettings,
+        login: Option<tokio::sync::watch::Receiver<RedisLogin>>,
+    ) -> anyhow::Result<Self> {
         Ok(Self(Arc::new(Shards::new(settings, login)?)))
     }
 

@@ -81,9 +81,11 @@ impl Server {
     }
 
     async fn store(&self, id: &str) -> Store {
-        let login = RedisLogin { user: id.into(), password: "open sesame".into(), roots: None };
-        grant(&self.settings, None, Rights::Agent(&agent(id)), &login).await.unwrap();
-        Store::start(&self.settings, &agent(id), Some(login)).unwrap()
+        let password = "open sesame".to_owned();
+        let passwords = std::slice::from_ref(&password);
+        grant(&self.settings, None, Rights::Agent(&agent(id)), id, passwords).await.unwrap();
+        let login = RedisLogin { user: id.into(), password, ..RedisLogin::default() };
+        Store::start(&self.settings, &agent(id), Some(watch::channel(login).1)).unwrap()
     }
 }
 

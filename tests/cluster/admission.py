@@ -15,6 +15,7 @@ def check_all() -> None:
     a_second_admission_changes_nothing()
     fields_from_a_later_kubernetes_survive()
     a_restricted_namespace_with_a_quota_admits_the_sidecar()
+    a_pod_with_resources_of_its_own_stays_valid()
 
 
 def admitted(namespace: str, manifest: Object) -> tuple[Object, str]:
@@ -117,3 +118,12 @@ def a_restricted_namespace_with_a_quota_admits_the_sidecar() -> None:
         "seccompProfile": {"type": "RuntimeDefault"},
     }
     assert has_sidecar(admitted(STRICT, manifest)[0])
+
+
+def a_pod_with_resources_of_its_own_stays_valid() -> None:
+    tight = {"cpu": "100m", "memory": "64Mi"}
+    for own in [{"limits": tight}, {"requests": tight}, {"requests": tight, "limits": tight}]:
+        for agents in [{}, {"requests": tight}, {"limits": tight}]:
+            manifest = pod("probe", resources=own)
+            manifest["spec"]["containers"][0]["resources"] = agents
+            assert has_sidecar(admitted(HOME, manifest)[0])

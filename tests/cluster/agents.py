@@ -92,8 +92,11 @@ def deployment(of: Object, replicas: int) -> Object:
     return workload("apps/v1", "Deployment", of, selector=selector, replicas=replicas)
 
 
-def start(namespace: str, agent: Object) -> None:
-    apply(namespace, account(agent["metadata"]["name"]), agent)
+def start(namespace: str, agent: Object, name: str = "") -> None:
+    """With a name, it is one more pod of that agent."""
+    metadata = agent["metadata"]
+    renamed = {"metadata": metadata | {"name": name or metadata["name"]}}
+    apply(namespace, account(metadata["name"]), agent | renamed)
 
 
 def fetch(namespace: str, name: str, url: str, *flags: str) -> str:

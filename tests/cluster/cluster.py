@@ -94,7 +94,7 @@ def components(name: str) -> list[str]:
         pod["metadata"]["name"]
         for pod in found
         if "deletionTimestamp" not in pod["metadata"]
-        and any(status["ready"] for status in pod["status"].get("containerStatuses", []))
+        and {status["ready"] for status in pod["status"].get("containerStatuses", [])} == {True}
     ]
 
 

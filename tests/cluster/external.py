@@ -9,13 +9,14 @@ from agents import AWAY, chart_values
 from cluster import MESH, apply, forwarded, kubectl, ready, run, self_signed
 
 PASSWORD = "for-tests"
-VALUES = [
-    f"etcd.external.urls={{http://etcd.{AWAY}.svc:2379}}",
+ETCD, REDIS = f"http://etcd.{AWAY}.svc:2379", f"redis://redis.{AWAY}.svc:6379"
+STORES = [
+    f"etcd.external.urls={{{ETCD}}}",
     "etcd.external.secret=own-etcd",
-    f"redis.external.url=redis://redis.{AWAY}.svc:6379",
+    f"redis.external.url={REDIS}",
     "redis.external.secret=own-redis",
-    "issuer.caSecret=own-ca",
 ]
+VALUES = [*STORES, "issuer.caSecret=own-ca"]
 
 
 def start_stores() -> None:

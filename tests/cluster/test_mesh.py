@@ -4,11 +4,8 @@ From step 07 to step 14 a pod keeps six 2 s calls in flight, and none of them ma
 """
 
 import json
-import os
 import re
-import shutil
 import sys
-import time
 import unittest
 from contextlib import closing
 from datetime import datetime
@@ -43,53 +40,27 @@ from cluster import (
     CONTROL,
     MESH,
     PATIENCE,
-    REPOSITORY,
     Object,
     admit,
     apply,
-    attempt,
     eventually,
     exists,
     forwarded,
     get,
     helm,
-    in_namespace,
     kubectl,
     pods,
     ready,
     restarts,
     rolled_out,
 )
+from suite import EXAMPLES, POLICY, Steps, install, set_up, tear_down
 
 import gateway
 
-EXAMPLES = "reach-test-examples"
-NAMESPACES = [HOME, AWAY, STRICT, EXAMPLES, MESH]
-WEBHOOKS = "mutatingwebhookconfiguration/agent-reach"
-POLICY = "networkpolicy/agent-reach-agents"
+setUpModule, tearDownModule = set_up, tear_down
+
 ONLY_CALLS = {"agent-reach.io/port": "none"}
-
-
-def setUpModule() -> None:
-    assert shutil.which("kubectl"), "put kubectl on PATH"
-    # Checked first, since the clean-up must never remove what somebody else made.
-    for name in [WEBHOOKS, *(f"namespace/{namespace}" for namespace in NAMESPACES)]:
-        assert not exists(MESH, name), f"this cluster already has {name}: use an empty one"
-
-
-def tearDownModule() -> None:
-    helm("uninstall", "agent-reach", "--ignore-not-found")
-    kubectl(MESH, "delete", "namespace", "--ignore-not-found", "--wait=false", *NAMESPACES)
-
-
-def install(*settings: str) -> None:
-    values = [f"--values={os.environ['VALUES']}"] if os.environ.get("VALUES") else []
-    flags = [f"--set={setting}" for setting in [f"examples.namespace={EXAMPLES}", *settings]]
-    waiting = ["--install", "--create-namespace", "--wait", f"--timeout={PATIENCE}s"]
-    helm("upgrade", "agent-reach", str(REPOSITORY / "k8s"), *waiting, *values, *flags)
-    # Helm waits for the pods, and kube-proxy routes their Service only some time after that.
-    unfit = pod("default", labels=OPT_IN)
-    eventually("the webhook answers", lambda: "set serviceAccountName" in admit(MESH, unfit).stderr)
 
 
 def identity(name: str) -> Object:
@@ -127,27 +98,8 @@ def console_shows(caller: str, callee: str) -> bool:
     return not mesh["problems"] and (f"{HOME}/{caller}", f"{HOME}/{callee}") in edges
 
 
-def diagnose() -> None:
-    """Prints what the cluster knows, since the clean-up is about to remove it."""
-    for namespace in NAMESPACES:
-        base = in_namespace(namespace)
-        print(attempt(*base, "get", "pods,events").stdout[-6000:], file=sys.stderr)
-        for name in attempt(*base, "get", "pods", "--output=name").stdout.split():
-            logs = attempt(*base, "logs", "--all-containers", "--prefix", "--tail=2000", name)
-            notable = [line for line in logs.stdout.splitlines() if '"event":"call"' not in line]
-            print(*notable[-25:], sep="\n", file=sys.stderr)
-
-
-class Mesh(unittest.TestCase):
+class Mesh(Steps):
     outsider: gateway.Outsider
-
-    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
-        began = time.monotonic()
-        outcome = super().run(result)
-        print(f"    {time.monotonic() - began:.0f} s", file=sys.stderr)
-        if outcome and not outcome.wasSuccessful():
-            diagnose()
-        return outcome
 
     def test_01_one_install_is_all_that_the_examples_need(self) -> None:
         install("examples.enabled=true", "issuer.certificateLifetime=1m")

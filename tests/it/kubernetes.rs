@@ -109,3 +109,61 @@ async fn the_chart_deploys_this_version() {
     let image = concat!("--image=agent-reach:", env!("CARGO_PKG_VERSION"));
     assert!(render(&[]).await.ok().contains(image));
 }
+
+#[tokio::test]
+async fn values_that_are_misspelt_or_cannot_work_are_refused_by_name() {
+    for (values, cause) in [
+        ("redis.externl.url=redis://a", "externl"),
+        ("etcd.replicas=3", "replicas"),
+        ("redis.maxmemory=800Mi", "maxmemory"),
+        ("redis.maxmemory=2gb", "three quarters of redis.resources.limits.memory (1Gi)"),
+        ("redis.maxmemory=0", "must be above 0"),
+        ("redis.external.url=redis://:password@a", "url"),
+        ("control.resources.limit.cpu=1", "limit"),
+        ("image.digest=latest", "digest"),
+        ("userId=0", "userId"),
+        ("highAvailability=true,etcd.persistence.enabled=false", "need etcd.persistence.enabled"),
+    ] {
+        let error = render(&["--set", values]).await.failed();
+        assert!(error.contains(cause), "{values}: {error}");
+    }
+    render(&["--set=redis.maxmemory=2gb,redis.resources.limits.memory=3Gi"]).await.ok();
+    render(&["--set=redis.maxmemory=2gb,redis.resources=null,etcd.resources=null"]).await.ok();
+}
+
+#[tokio::test]
+async fn every_part_takes_the_usual_values() {
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let mut values = format!(
+        "highAvailability=true,spareStores=bundled,userId=auto,commonLabels.team=a,image.digest={digest},\
+         gateway.enabled=true,gateway.tlsSecret=a,gateway.jwt.issuer=a,gateway.jwt.audience=a"
+    );
+    for part in ["control", "etcd", "redis", "gateway", "console"] {
+        for value in ["podLabels.of", "podAnnotations.of", "affinity.nodeAffinity.of"] {
+            values += &format!(",{part}.{value}={part}");
+        }
+    }
+    let output = render(&["--set", &values]).await.ok();
+    assert!(!output.contains("65532") && output.contains("agent-reach.io/user-id=auto"));
+    assert!(
+        output.contains(&format!("--image=agent-reach:{}@{digest}", env!("CARGO_PKG_VERSION")))
+    );
+    let objects = documents(&output);
+    assert!(objects.iter().all(|object| object["metadata"]["labels"]["team"] == "a"));
+    let pods = objects.iter().map(|object| &object["spec"]["template"]);
+    let pods: Vec<_> = pods.filter(|pod| pod.is_object()).collect();
+    assert_eq!(pods.len(), 7);
+    for pod in pods {
+        let labels = &pod["metadata"]["labels"];
+        let part = labels["app.kubernetes.io/component"].as_str().unwrap().trim_end_matches("-ha");
+        let affinity = &pod["spec"]["affinity"]["nodeAffinity"];
+        for given in [labels, &pod["metadata"]["annotations"], affinity] {
+            assert_eq!(given["of"], part);
+        }
+        assert_eq!(pod["spec"]["topologySpreadConstraints"][0]["maxSkew"], 1);
+    }
+    let of = |kind: &'static str| objects.iter().filter(move |object| object["kind"] == kind);
+    assert_eq!(of("PodDisruptionBudget").count(), 4);
+    let webhooks = of("MutatingWebhookConfiguration").next().unwrap();
+    assert_eq!(webhooks["metadata"]["annotations"]["admissions.enforcer/disabled"], "true");
+}

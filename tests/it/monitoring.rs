@@ -87,7 +87,9 @@ async fn every_rule_and_dashboard_query_has_data_from_real_sidecars() {
     // An alert gives nothing while all is well, but each series that it reads must be there.
     let words = texts(&rules(), "expr").join(" ");
     let words = words.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
-    waiting.extend(words.filter(|word| word.contains("reach_")).map(str::to_owned));
+    // Those of the control plane are looked for in `issuer::upkeep`.
+    let words = words.filter(|word| word.contains("reach_") && !word.contains("reach_control_"));
+    waiting.extend(words.map(str::to_owned));
     waiting.insert("reach_build_info{agent=\"demo/worker\"}".to_owned());
 
     let (client, url) = (client(), format!("http://127.0.0.1:{port}/api/v1/query"));

@@ -203,3 +203,56 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: Redis is 90% full, runbook: "docs/monitoring.md#reachstorenearlyfull"}
+
+  - name: reloads, in a mesh with no control plane
+    interval: 1m
+    input_series:
+      - {series: 'reach_reload_failed{agent="d/a",of="policy"}', values: 1x10}
+      - {series: 'reach_reload_failed{agent="d/a",of="profile"}', values: 0x6 1 0x3}
+    alert_rule_test:
+      - {alertname: ReachControlDown, eval_time: 8m}
+      - alertname: ReachReloadFailed
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: d/a, of: policy}
+            exp_annotations: {summary: d/a cannot reload its policy, runbook: "docs/monitoring.md#reachreloadfailed"}
+
+  - name: the control plane
+    interval: 1m
+    input_series:
+      - {series: 'reach_control_ready{instance="one"}', values: 1x2 stale}
+      - {series: 'reach_control_ready{instance="other"}', values: 1x10 stale}
+      - {series: 'reach_control_grants_total{result="failed"}', values: 0 1x12 2+1x10}
+      - {series: 'reach_control_store_up{store="redis"}', values: 0x10}
+      - {series: 'reach_control_store_up{store="etcd"}', values: 1x10}
+      - {series: 'reach_control_unprotected_namespaces', values: 2x10}
+      - {series: 'reach_control_outdated_sidecars', values: 3x1500}
+    alert_rule_test:
+      - {alertname: ReachControlDown, eval_time: 10m}
+      - {alertname: ReachControlFailing, eval_time: 8m}
+      - {alertname: ReachSidecarsOutdated, eval_time: 23h}
+      - alertname: ReachControlDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No replica of the control plane is ready, runbook: "docs/monitoring.md#reachcontroldown"}
+      - alertname: ReachControlFailing
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: The issuer fails to give certificates, runbook: "docs/monitoring.md#reachcontrolfailing"}
+      - alertname: ReachControlStoreDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, store: redis}
+            exp_annotations: {summary: The control plane cannot use redis, runbook: "docs/monitoring.md#reachcontrolstoredown"}
+      - alertname: ReachNetworkPolicyMissing
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: 2 namespaces with agents may lack the NetworkPolicy, runbook: "docs/monitoring.md#reachnetworkpolicymissing"}
+      - alertname: ReachSidecarsOutdated
+        eval_time: 1450m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: 3 pods have an outdated sidecar, runbook: "docs/monitoring.md#reachsidecarsoutdated"}

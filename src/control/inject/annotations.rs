@@ -19,7 +19,7 @@ const PREFIX: &str = "agent-reach.io/";
 /// Followed by any setting's path, as in `config.agent-reach.io/drain.timeout`.
 pub const SETTING: &str = "config.agent-reach.io/";
 
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 13] = [
     "allow",
     "cpu-limit",
     "cpu-request",
@@ -32,7 +32,11 @@ const NAMES: [&str; 12] = [
     "policy",
     "port",
     "profile",
+    "user-id",
 ];
+
+/// The image's user, repeated here because a pod may ask for root on behalf of all its containers.
+const USER: u32 = 65532;
 
 const PORT_VARIABLE: &str = "REACH_AGENT_PORT";
 
@@ -47,6 +51,8 @@ pub struct Choices {
     /// The ConfigMap of Rego files.
     pub policy: Option<String>,
     pub resources: Value,
+    /// `None` leaves it to the cluster.
+    pub user: Option<u32>,
     pub exposed: bool,
     /// The pod has said that it has no port.
     pub only_calls: bool,
@@ -55,7 +61,7 @@ pub struct Choices {
 impl Choices {
     /// The pod's annotations, over the mesh's defaults.
     pub fn read(pod: &Value, template: &Template) -> Result<Self, String> {
-        let choices = Self { variables: template.variables(), ..Self::default() };
+        let choices = Self { variables: template.variables(), user: Some(USER), ..Self::default() };
         let mut reader = Reader { pod, choices, resources: Resources::default() };
         if let Some((_, port)) = reader.ports().next() {
             reader.choices.variables.insert(PORT_VARIABLE.to_owned(), port.to_string());
@@ -115,6 +121,7 @@ impl<'a> Reader<'a> {
             "cpu-limit" => self.resources.cpu_limit = Some(value.to_owned()),
             "memory-request" => self.resources.memory_request = Some(value.to_owned()),
             "memory-limit" => self.resources.memory_limit = Some(value.to_owned()),
+            "user-id" => self.choices.user = user(value)?,
             "exposed" => self.choices.exposed = flag(value)?,
             "inject" | "issuer-roots" => {}
             _ => return Err(unknown(name)),
@@ -160,7 +167,7 @@ impl<'a> Reader<'a> {
         if let Some(label) = self.pod["metadata"]["labels"][EXPOSED].as_str() {
             flag(label).map_err(|why| format!("the label {EXPOSED} {why}"))?;
         }
-        self.choices.resources = self.resources.to_json()?;
+        self.choices.resources = self.resources.to_json(&self.pod["spec"])?;
         if let Some(budget) = memory_budget(&self.choices.resources) {
             self.choices.variables.entry("REACH_LIMITS_MEMORY".to_owned()).or_insert(budget);
         }
@@ -185,6 +192,14 @@ fn flag(value: &str) -> Result<bool, String> {
         .to_ascii_lowercase()
         .parse()
         .map_err(|_| format!("is {}: write \"true\" or \"false\"", excerpt(value)))
+}
+
+fn user(value: &str) -> Result<Option<u32>, String> {
+    match value.parse::<i32>() {
+        Ok(id @ 1..) => Ok(Some(id.cast_unsigned())),
+        _ if value == "auto" => Ok(None),
+        _ => Err(format!("is {}: write a number above 0, or auto", excerpt(value))),
+    }
 }
 
 fn config_map(name: &str) -> Result<String, String> {

@@ -20,11 +20,11 @@ use serde_json::{Value, json};
 use self::{
     annotations::Choices,
     patch::Additions,
-    pod::{CONTAINER, EXPOSED, INJECT, ISSUER_ROOTS, items, tcp_ports},
+    pod::{EXPOSED, INJECT, ISSUER_ROOTS, items, tcp_ports},
 };
 pub use self::{
     manifests::inject_manifests,
-    pod::INJECTED,
+    pod::{CONTAINER, INJECTED},
     template::{SidecarArgs, Template},
 };
 use crate::protocol::{AgentName, excerpt};

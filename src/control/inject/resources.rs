@@ -3,6 +3,7 @@
 
 use serde_json::{Value, json};
 
+use super::pod::items;
 use crate::{config::Limits, protocol::excerpt};
 
 #[derive(Default)]
@@ -15,10 +16,11 @@ pub struct Resources {
 
 impl Resources {
     /// Requests and limits are always set, since a ResourceQuota refuses a container without them.
-    pub fn to_json(&self) -> Result<Value, String> {
+    pub fn to_json(&self, spec: &Value) -> Result<Value, String> {
         let cpu = range("cpu", (&self.cpu_request, "20m"), (&self.cpu_limit, "1"))?;
         let memory =
             range("memory", (&self.memory_request, "32Mi"), (&self.memory_limit, "256Mi"))?;
+        let (cpu, memory) = (within_pod(spec, "cpu", cpu), within_pod(spec, "memory", memory));
         Ok(json!({
             "requests": {"cpu": cpu.0, "memory": memory.0},
             "limits": {"cpu": cpu.1, "memory": memory.1},
@@ -32,6 +34,29 @@ pub fn memory_budget(resources: &Value) -> Option<String> {
     let limit = amount(resources["limits"]["memory"].as_str()?)?;
     let bytes = ((limit * 7. / 8.) as u64).max(Limits::LEAST_MEMORY.as_u64());
     Some(format!("{}MiB", bytes >> 20))
+}
+
+/// A pod with `resources` of its own is valid only while its containers ask for no more, so there the
+/// sidecar asks for what is left, and shares the rest.
+fn within_pod(spec: &Value, name: &str, (request, limit): (&str, &str)) -> (String, String) {
+    let read = |holder: &Value, bound: &str| match &holder["resources"][bound][name] {
+        Value::Null => None,
+        Value::String(text) => Some(amount(text).unwrap_or(0.)),
+        number => number.as_f64(),
+    };
+    // A request that is left out is the limit.
+    let asks = |holder: &Value| read(holder, "requests").or_else(|| read(holder, "limits"));
+    let others = items(&spec["containers"]).chain(items(&spec["initContainers"]));
+    let left = asks(spec).map(|all| all - others.filter_map(asks).sum::<f64>());
+    let at_most = |text: &str, most: Option<f64>| match most {
+        // The small addition undoes the error of sums such as 0.3 - 0.1.
+        Some(most) if amount(text) > Some(most) => match name {
+            "cpu" => format!("{}m", (most * 1e3 + 1e-6) as u64),
+            _ => (most as u64).to_string(),
+        },
+        _ => text.to_owned(),
+    };
+    (at_most(request, left), at_most(limit, read(spec, "limits")))
 }
 
 /// A bound as it was given, and its default.

@@ -19,9 +19,6 @@ pub const VOLUMES: [&str; 3] = [IDENTITY_VOLUME, PROFILE_VOLUME, POLICY_VOLUME];
 const PROFILE_FOLDER: &str = "/etc/agent-reach/profile";
 const POLICY_FOLDER: &str = "/etc/agent-reach/policy";
 
-/// The image's user, repeated here because a pod may ask for root on behalf of all its containers.
-const USER: u32 = 65532;
-
 pub fn container(template: &Template, choices: &Choices) -> Value {
     let listen = &choices.settings.listen;
     let probe = |path: &str, period: u32, failures: u32| {
@@ -41,7 +38,7 @@ pub fn container(template: &Template, choices: &Choices) -> Value {
     .filter(|(.., wanted)| *wanted)
     .map(|(name, path, _)| json!({"name": name, "mountPath": path, "readOnly": true}))
     .collect();
-    json!({
+    let mut container = json!({
         "name": CONTAINER,
         "image": template.sidecar.image,
         "imagePullPolicy": template.sidecar.image_pull_policy,
@@ -55,8 +52,6 @@ pub fn container(template: &Template, choices: &Choices) -> Value {
         "resources": choices.resources,
         "securityContext": {
             "runAsNonRoot": true,
-            "runAsUser": USER,
-            "runAsGroup": USER,
             "readOnlyRootFilesystem": true,
             "allowPrivilegeEscalation": false,
             "capabilities": {"drop": ["ALL"]},
@@ -70,7 +65,12 @@ pub fn container(template: &Template, choices: &Choices) -> Value {
         "lifecycle": {"preStop": {"exec": {"command": ["reach", "drain"]}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
-    })
+    });
+    if let Some(user) = choices.user {
+        container["securityContext"]["runAsUser"] = user.into();
+        container["securityContext"]["runAsGroup"] = user.into();
+    }
+    container
 }
 
 pub fn volumes(choices: &Choices) -> Vec<Value> {

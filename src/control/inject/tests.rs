@@ -243,3 +243,33 @@ proptest! {
         prop_assert!(decided["refused"].as_str().is_none_or(|reason| reason.contains(&name)));
     }
 }
+
+#[test]
+fn the_sidecar_fits_within_a_pods_own_resources() {
+    let sidecar = |pod_has: Value, agent_has: Value| {
+        let agent = json!({"name": "agent", "resources": agent_has});
+        let pod = injected(&pod(json!({"spec": {"resources": pod_has, "containers": [agent]}})));
+        pod["spec"]["initContainers"][0]["resources"].clone()
+    };
+    let small = json!({"cpu": "300m", "memory": "128Mi"});
+    assert_eq!(
+        sidecar(json!({"limits": small}), json!({"requests": {"cpu": 0.29, "memory": "128Mi"}})),
+        json!({
+            "requests": {"cpu": "10m", "memory": "0"},
+            "limits": {"cpu": "300m", "memory": "134217728"},
+        })
+    );
+    let roomy = json!({"requests": {"cpu": "1"}, "limits": {"cpu": "2", "memory": "1Gi"}});
+    assert_eq!(sidecar(roomy, json!({"limits": small})), sidecar(json!({}), json!({})));
+}
+
+#[test]
+fn the_user_can_be_chosen_or_left_to_the_cluster() {
+    let with = |id: &str| annotated(json!({"agent-reach.io/user-id": id}));
+    let context = |id| injected(&with(id))["spec"]["initContainers"][0]["securityContext"].clone();
+    assert_eq!(context("1000")["runAsUser"], 1000);
+    let auto = context("auto");
+    assert!(auto["runAsUser"].is_null() && auto["runAsGroup"].is_null());
+    assert_eq!(auto["runAsNonRoot"], true);
+    assert!(outcome(&with("0"))["refused"].as_str().unwrap().contains("above 0, or auto"));
+}

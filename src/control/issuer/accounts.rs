@@ -30,23 +30,45 @@ const FIRST_LOGIN: Duration = Duration::from_secs(3);
 /// A live sidecar shows itself to one replica or another once in each [`HOLD`].
 const FORGOTTEN_AFTER: Duration = HOLD.saturating_mul(4);
 
+/// Accounts of agents with no live sidecar that one pass sets right, so that the others do not wait.
+const IDLE_IN_A_PASS: usize = 16;
+
+pub const USER_PREFIX: &str = "agent-reach:";
+
 /// The account's name, in either store.
 pub fn user(agent: &AgentName) -> String {
-    format!("agent-reach:{agent}")
+    format!("{USER_PREFIX}{agent}")
 }
 
-/// An administrator's view of a store.
-pub trait Admin: Send + 'static {
+pub fn agent_of(user: &str) -> Option<AgentName> {
+    user.strip_prefix(USER_PREFIX)?.parse().ok()
+}
+
+/// An administrator's view of a store. Two are equal if they would make the same accounts in it.
+pub trait Admin: Clone + PartialEq + Send + Sync + 'static {
     const STORE: &str;
+    /// What is kept from one request to the next.
+    type Connection: Default + Send;
+
+    /// If not, [`Self::users`] only shows whether the store can be used.
+    fn keeps_accounts(&self) -> bool;
 
     /// The accounts that exist. Each pass begins with this.
-    fn users(&mut self) -> impl Future<Output = anyhow::Result<HashSet<String>>> + Send;
+    fn users(
+        &self,
+        kept: &mut Self::Connection,
+    ) -> impl Future<Output = anyhow::Result<HashSet<String>>> + Send;
 
     /// Makes the agent's account, or sets it right if it exists.
-    fn make(&mut self, agent: &AgentName) -> impl Future<Output = anyhow::Result<()>> + Send;
+    fn make(
+        &self,
+        kept: &mut Self::Connection,
+        agent: &AgentName,
+    ) -> impl Future<Output = anyhow::Result<()>> + Send;
 }
 
-pub struct Keeper {
+pub struct Keeper<A> {
+    admin: watch::Sender<A>,
     /// When each agent's sidecars last showed themselves.
     wanted: Mutex<HashMap<AgentName, Instant>>,
     news: Notify,
@@ -61,12 +83,33 @@ struct Progress {
     failure: Option<String>,
 }
 
-impl Keeper {
-    pub fn start(admin: impl Admin) -> Arc<Self> {
-        let progress = watch::Sender::default();
-        let keeper = Arc::new(Self { wanted: Mutex::default(), news: Notify::new(), progress });
-        tokio::spawn(keeper.clone().run(admin));
+/// What the passes of one [`Admin`] share.
+struct Passes<A: Admin> {
+    admin: A,
+    connection: A::Connection,
+    /// Accounts that still have an earlier admin's passwords. `None` until they have been listed.
+    outdated: Option<Vec<AgentName>>,
+}
+
+impl<A: Admin> Keeper<A> {
+    pub fn start(admin: A) -> Arc<Self> {
+        let (admin, progress) = (watch::Sender::new(admin), watch::Sender::default());
+        let keeper =
+            Arc::new(Self { admin, wanted: Mutex::default(), news: Notify::new(), progress });
+        tokio::spawn(keeper.clone().run());
         keeper
+    }
+
+    /// After a change of store, of login or of the agents' passwords, every account is set anew.
+    pub fn follow(&self, admin: &A) {
+        if *self.admin.borrow() != *admin {
+            self.progress.send_modify(|progress| progress.made.clear());
+            self.admin.send_replace(admin.clone());
+        }
+    }
+
+    pub fn works(&self) -> bool {
+        self.progress.borrow().failure.is_none()
     }
 
     pub fn want(&self, agent: &AgentName) {
@@ -79,12 +122,29 @@ impl Keeper {
     pub async fn made(&self, agent: &AgentName) {
         let settled =
             |progress: &Progress| progress.made.contains(agent) || progress.failure.is_some();
-        let _ = timeout(FIRST_LOGIN, self.progress.subscribe().wait_for(settled)).await;
+        if self.admin.borrow().keeps_accounts() {
+            let _ = timeout(FIRST_LOGIN, self.progress.subscribe().wait_for(settled)).await;
+        }
     }
 
-    async fn run<A: Admin>(self: Arc<Self>, mut admin: A) {
+    async fn run(self: Arc<Self>) {
+        let mut admins = self.admin.subscribe();
+        let mut outdated = Some(Vec::new());
         loop {
-            let failure = self.pass(&mut admin).await.err().map(|error| format!("{error:#}"));
+            let admin = admins.borrow_and_update().clone();
+            let connection = A::Connection::default();
+            self.progress.send_modify(|progress| progress.made.clear());
+            tokio::select! {
+                biased;
+                _ = admins.changed() => {}
+                () = self.keep(Passes { admin, connection, outdated: outdated.take() }) => {}
+            }
+        }
+    }
+
+    async fn keep(&self, mut passes: Passes<A>) {
+        loop {
+            let failure = self.pass(&mut passes).await.err().map(|error| format!("{error:#}"));
             if failure != self.progress.borrow().failure {
                 match &failure {
                     Some(error) => tracing::warn!(store = A::STORE, error, "cannot keep accounts"),
@@ -96,22 +156,33 @@ impl Keeper {
         }
     }
 
-    async fn pass(&self, admin: &mut impl Admin) -> anyhow::Result<()> {
+    async fn pass(&self, passes: &mut Passes<A>) -> anyhow::Result<()> {
+        let Passes { admin, connection, outdated } = passes;
         let wanted: HashSet<AgentName> = {
             let mut wanted = self.wanted.lock();
             wanted.retain(|_, seen| seen.elapsed() < FORGOTTEN_AFTER);
             wanted.keys().cloned().collect()
         };
-        let users = timeout(EXCHANGE, admin.users()).await.context("no answer")??;
+        let users = timeout(EXCHANGE, admin.users(connection)).await.context("no answer")??;
+        if !admin.keeps_accounts() {
+            return Ok(());
+        }
+        let outdated = outdated.get_or_insert_with(|| {
+            let all = users.iter().filter_map(|user| agent_of(user));
+            all.filter(|agent| !wanted.contains(agent)).collect()
+        });
         self.progress.send_modify(|progress| {
             progress.made.retain(|agent| wanted.contains(agent) && users.contains(&user(agent)));
         });
         let missing = &wanted - &self.progress.borrow().made;
-        for agent in missing {
-            let made = timeout(EXCHANGE, admin.make(&agent)).await.context("no answer").flatten();
+        let idle = outdated.len().saturating_sub(IDLE_IN_A_PASS);
+        for agent in missing.into_iter().chain(outdated[idle..].to_vec()) {
+            let made = timeout(EXCHANGE, admin.make(connection, &agent)).await;
+            let made = made.context("no answer").flatten();
             made.with_context(|| format!("cannot make the account of {agent}"))?;
             self.progress.send_modify(|progress| progress.made.extend([agent]));
         }
+        outdated.truncate(idle);
         Ok(())
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::{config::StoreAddress, control::moves::Place};
+
 /// Shorter, and sidecars would do little but renew.
 const SHORTEST: Duration = Duration::from_secs(5);
 /// Nothing revokes a certificate, so its life is how long a stolen key is worth having.
@@ -23,6 +25,12 @@ pub struct IssuerArgs {
     #[arg(value_name = "DURATION", value_parser = lifetime)]
     pub certificate_lifetime: Duration,
 
+    #[command(flatten)]
+    pub stores: StoreArgs,
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub struct StoreArgs {
     /// etcd's client URLs, separated by commas
     #[arg(long, env = "REACH_CONTROL_ETCD", value_name = "URLS", value_delimiter = ',')]
     pub etcd: Vec<String>,
@@ -46,8 +54,8 @@ pub struct IssuerArgs {
     #[arg(value_name = "NAME")]
     pub redis_sentinel_name: String,
 
-    /// For an external Redis: a Secret with an administrator's password, and optionally username
-    /// and ca.crt
+    /// For an external Redis: a Secret with an administrator's password, and optionally username,
+    /// ca.crt, sentinel-password and sentinel-username
     #[arg(long, env = "REACH_CONTROL_REDIS_SECRET", value_name = "NAME")]
     pub redis_secret: Option<String>,
 
@@ -55,6 +63,29 @@ pub struct IssuerArgs {
     /// sidecar can then read every agent's data
     #[arg(long, env = "REACH_CONTROL_REDIS_SHARED_LOGIN", requires = "redis_secret")]
     pub redis_shared_login: bool,
+}
+
+impl StoreArgs {
+    pub(super) fn etcd(&self) -> anyhow::Result<Place> {
+        anyhow::ensure!(
+            !self.etcd.is_empty(),
+            "name etcd with --etcd, or run this in a pod of `reach control`, with `kubectl exec`"
+        );
+        let address = StoreAddress::new(self.etcd.clone(), None);
+        Ok(Place { address, secret: self.etcd_secret.clone(), shared_login: false })
+    }
+
+    pub(super) fn redis(&self) -> Option<Place> {
+        let address = match (&self.redis, &self.redis_sentinel[..]) {
+            (Some(url), _) => StoreAddress::new(vec![url.clone()], None),
+            (None, []) => return None,
+            (None, urls) => {
+                StoreAddress::new(urls.to_vec(), Some(self.redis_sentinel_name.clone()))
+            }
+        };
+        let (secret, shared_login) = (self.redis_secret.clone(), self.redis_shared_login);
+        Some(Place { address, secret, shared_login })
+    }
 }
 
 fn trust_domain(text: &str) -> Result<String, &'static str> {

@@ -1,114 +1,68 @@
 //! Each agent's Redis user, which reaches only the keys under its own prefix.
 
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 
-use anyhow::{Context, ensure};
-
-use super::{
-    IssuerArgs,
-    accounts::{Admin, Keeper, user},
-};
+use super::accounts::{Admin, user};
 use crate::{
-    config::{RedisLogin, SentinelSettings, StoreSettings},
-    control::{secrets::SecretStore, services::Services, trust::Seed},
+    config::{RedisLogin, StoreSettings},
+    control::{moves::Place, trust::Seed},
     identity::grant::StoreGrant,
     protocol::AgentName,
-    store::{self, Rights},
+    store::{self, Keyspace, Rights},
 };
 
-/// The user that `requirepass` sets the password of.
-const DEFAULT_USER: &str = "default";
-
-pub struct RedisAccounts {
-    /// None when all agents share the administrator's login.
-    pub keeper: Option<Arc<Keeper>>,
-    admin: RedisAdmin,
-}
-
-impl RedisAccounts {
-    pub async fn start(
-        args: &IssuerArgs,
-        secrets: &SecretStore,
-        services: &Services,
-        seed: &Seed,
-        console: &AgentName,
-    ) -> anyhow::Result<Option<Self>> {
-        let Some(first) = args.redis.as_ref().or(args.redis_sentinel.first()) else {
-            return Ok(None);
-        };
-        ensure!(
-            !args.redis.iter().chain(&args.redis_sentinel).any(|url| url.contains('@')),
-            "a Redis URL holds a login, which every pod would be given: move it to --redis-secret"
-        );
-        let login = match &args.redis_secret {
-            Some(name) => external_login(secrets, name).await?,
-            None if first.starts_with("rediss://") => RedisLogin {
-                user: DEFAULT_USER.to_owned(),
-                password: services.redis_password.clone(),
-                roots: Some(services.roots.clone()),
-            },
-            None => {
-                tracing::warn!(
-                    "no login to Redis: any agent can read any key; give --redis-secret"
-                );
-                return Ok(None);
-            }
-        };
-        let sentinel = SentinelSettings {
-            urls: args.redis_sentinel.clone(),
-            name: args.redis_sentinel_name.clone(),
-            ..SentinelSettings::default()
-        };
-        let settings = StoreSettings { redis: args.redis.clone(), sentinel, ..Default::default() };
-        let admin = RedisAdmin { settings, login, seed: seed.clone(), console: console.clone() };
-        let keeper = (!args.redis_shared_login).then(|| Keeper::start(admin.clone()));
-        Ok(Some(Self { keeper, admin }))
-    }
-
-    pub fn grant(&self, agent: &AgentName) -> StoreGrant {
-        let RedisLogin { user, password, roots } = match self.keeper {
-            Some(_) => self.admin.login_of(agent),
-            None => self.admin.login.clone(),
-        };
-        StoreGrant { roots, user, password: Some(password), certificate: None }
-    }
-}
-
-async fn external_login(secrets: &SecretStore, name: &str) -> anyhow::Result<RedisLogin> {
-    let mut entries = secrets.entries(name).await?;
-    let password = entries.remove("password");
-    Ok(RedisLogin {
-        user: entries.remove("username").unwrap_or_else(|| DEFAULT_USER.to_owned()),
-        password: password
-            .with_context(|| format!("the Secret {name} has no password: add one"))?,
-        roots: entries.remove("ca.crt"),
-    })
-}
-
-#[derive(Clone)]
-struct RedisAdmin {
-    settings: StoreSettings,
-    login: RedisLogin,
-    seed: Seed,
-    console: AgentName,
+#[derive(Clone, PartialEq)]
+pub struct RedisAdmin {
+    pub place: Place,
+    pub login: RedisLogin,
+    /// A user has a password from each, and is given the one from the first.
+    pub seeds: Vec<Seed>,
+    /// A move has shut the agents out.
+    pub closed: bool,
+    pub console: AgentName,
 }
 
 impl RedisAdmin {
-    fn login_of(&self, agent: &AgentName) -> RedisLogin {
-        let password = self.seed.derive("redis", agent);
-        RedisLogin { user: user(agent), password, roots: self.login.roots.clone() }
+    pub fn grant(&self, agent: &AgentName) -> StoreGrant {
+        let RedisLogin { user: admin, password, roots, sentinel, .. } = self.login.clone();
+        let (user, password) = match self.place.shared_login {
+            true => (admin, Some(password)),
+            false => (user(agent), self.passwords(agent).next()),
+        };
+        StoreGrant { roots, user, password, sentinel, certificate: None, moved: None }
+    }
+
+    pub async fn keyspace(&self) -> anyhow::Result<Keyspace> {
+        Keyspace::open(&self.settings(), self.login.clone()).await
+    }
+
+    fn passwords(&self, agent: &AgentName) -> impl Iterator<Item = String> {
+        self.seeds.iter().map(|seed| seed.derive("redis", agent))
+    }
+
+    fn settings(&self) -> StoreSettings {
+        StoreSettings::default().at(&self.place.address)
     }
 }
 
 impl Admin for RedisAdmin {
     const STORE: &str = "Redis";
+    type Connection = ();
 
-    async fn users(&mut self) -> anyhow::Result<HashSet<String>> {
-        store::users(&self.settings, Some(self.login.clone())).await
+    fn keeps_accounts(&self) -> bool {
+        !self.place.shared_login && !self.closed
     }
 
-    async fn make(&mut self, agent: &AgentName) -> anyhow::Result<()> {
+    async fn users(&self, (): &mut ()) -> anyhow::Result<HashSet<String>> {
+        match self.place.shared_login {
+            true => self.keyspace().await.map(|_| HashSet::new()),
+            false => store::users(&self.settings(), Some(self.login.clone())).await,
+        }
+    }
+
+    async fn make(&self, (): &mut (), agent: &AgentName) -> anyhow::Result<()> {
         let rights = if *agent == self.console { Rights::Observer } else { Rights::Agent(agent) };
-        store::grant(&self.settings, Some(self.login.clone()), rights, &self.login_of(agent)).await
+        let (admin, passwords) = (Some(self.login.clone()), Vec::from_iter(self.passwords(agent)));
+        store::grant(&self.settings(), admin, rights, &user(agent), &passwords).await
     }
 }

@@ -1,7 +1,13 @@
 //! The one connection to etcd. Whoever finds it broken ends it for everyone, and the next request
 //! dials again, beginning with another member.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow, bail};
 use etcd_client::{Client, Error};
@@ -17,7 +23,7 @@ use super::{
     watches::Watches,
 };
 use crate::{
-    config::{EtcdLogin, RegistrySettings},
+    config::{EtcdLogin, RegistrySettings, StoreAddress},
     registry::backoff::Backoff,
 };
 
@@ -34,11 +40,14 @@ pub struct Connection {
     patience: Duration,
     /// Held while dialling, so that everyone waits for the same attempt.
     state: Mutex<State>,
+    moves: AtomicU64,
 }
 
 struct State {
     login: Option<watch::Receiver<EtcdLogin>>,
     session: Option<Arc<Session>>,
+    /// Those that were last dialled with success.
+    members: Option<StoreAddress>,
     next_member: usize,
     backoff: Backoff,
     /// Why the last attempt failed, and until when that answers for a new one.
@@ -61,13 +70,19 @@ impl Connection {
         let mut state = State {
             login,
             session: None,
+            members: None,
             // Spreads the sidecars over the members.
             next_member: fastrand::u16(..).into(),
             backoff: Backoff::new(settings.lease_ttl),
             failure: None,
         };
         Dialler::new(settings, state.login(), patience)?;
-        Ok(Self { settings: settings.clone(), patience, state: Mutex::new(state) })
+        Ok(Self { settings: settings.clone(), patience, state: Mutex::new(state), moves: 0.into() })
+    }
+
+    /// How often the issuer has led to another etcd, whose revisions have nothing to do with the last's.
+    pub fn moves(&self) -> u64 {
+        self.moves.load(Relaxed)
     }
 
     /// Runs a request that is safe to repeat; if the connection fails it, once more on a new one.
@@ -127,12 +142,28 @@ impl Connection {
     }
 
     async fn dial(&self, state: &mut State) -> Result<Arc<Session>> {
-        let dialler = Dialler::new(&self.settings, state.login(), self.patience)?;
+        let login = state.login();
+        let (settings, moved) = (self.settings.following(&login), login.moved.clone());
+        let dialler = Dialler::new(&settings, login, self.patience)?;
         let (member, client) = dialler.dial(state.next_member).await?;
         state.next_member = member + 1;
+        let members = StoreAddress::new(settings.etcd.clone(), None);
+        if state.members.replace(members.clone()).is_some_and(|last| last != members) {
+            tracing::info!(%members, "etcd has moved");
+            self.moves.fetch_add(1, Relaxed);
+        }
         let ended = CancellationToken::new();
+        // A sidecar that only watches makes no request by which it would notice a move.
+        if let Some(mut logins) = state.login.clone() {
+            let end = ended.clone();
+            tokio::spawn(ended.clone().run_until_cancelled_owned(async move {
+                if logins.wait_for(|login| login.moved != moved).await.is_ok() {
+                    end.cancel();
+                }
+            }));
+        }
         let watches = Watches::start(client.watch_client(), ended.clone());
-        Ok(Arc::new(Session { client, watches, member: self.settings.etcd[member].clone(), ended }))
+        Ok(Arc::new(Session { client, watches, member: settings.etcd[member].clone(), ended }))
     }
 }
 

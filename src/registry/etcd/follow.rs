@@ -52,6 +52,7 @@ impl Follower {
 
     /// Returns when the history since the listing cannot be had.
     async fn list_and_watch(&self, backoff: &mut Backoff) -> Result<()> {
+        let moves = self.connection.moves();
         let mut seen = self.list().await?;
         let mut from = seen + 1;
         loop {
@@ -60,7 +61,7 @@ impl Follower {
             };
             let (mut watcher, newest) = self.connection.request(watch).await?;
             // An etcd that lost its data, or was restored, would wait in silence for `from`.
-            if newest < seen {
+            if newest < seen || self.connection.moves() != moves {
                 return Ok(());
             }
             backoff.reset();

@@ -40,11 +40,15 @@ pub async fn grant(
     settings: &StoreSettings,
     admin: Option<RedisLogin>,
     rights: Rights<'_>,
-    login: &RedisLogin,
+    user: &str,
+    passwords: &[String],
 ) -> anyhow::Result<()> {
-    let hash = hex::encode(digest::digest(&digest::SHA256, login.password.as_bytes()));
     let mut command = redis::cmd("ACL");
-    command.arg(("SETUSER", &login.user, "reset", "resetchannels", "on", format!("#{hash}")));
+    command.arg(("SETUSER", user, "reset", "resetchannels", "on"));
+    for password in passwords {
+        let hash = digest::digest(&digest::SHA256, password.as_bytes());
+        command.arg(format!("#{}", hex::encode(hash)));
+    }
     let commands = match rights {
         Rights::Agent(agent) => {
             command.arg(format!("~{}*", key_prefix(agent)));
@@ -65,7 +69,7 @@ pub async fn grant(
         }
         on_each_server::<()>(&dialer, &command).await
     };
-    made.await.map(drop).with_context(|| format!("cannot make the Redis user {}", login.user))
+    made.await.map(drop).with_context(|| format!("cannot make the Redis user {user}"))
 }
 
 /// The users that every reachable server has. A server that restarts may have lost its own.

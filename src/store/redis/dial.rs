@@ -1,6 +1,7 @@
 //! Opening a connection to one Redis or Sentinel, with the login and certificates of the moment.
 
 use std::{
+    collections::HashSet,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -17,7 +18,10 @@ use redis::{
 };
 
 use super::topology::{self, Layout};
-use crate::config::{RedisLogin, StoreSettings, read_text};
+use crate::{
+    config::{RedisLogin, StoreSettings, read_text},
+    store::digest,
+};
 
 pub struct Dialer {
     pub settings: StoreSettings,
@@ -32,11 +36,22 @@ pub struct Link {
     pub connection: MultiplexedConnection,
     pub address: ConnectionAddr,
     pub in_cluster: bool,
-    closed: Arc<AtomicBool>,
+    news: Arc<News>,
+}
+
+/// What the server says without being asked.
+#[derive(Default)]
+struct News {
+    closed: AtomicBool,
+    /// Under `CLIENT TRACKING`.
+    changed: Mutex<HashSet<String>>,
+    flushed: AtomicBool,
 }
 
 impl Dialer {
     pub fn new(settings: &StoreSettings, login: Option<RedisLogin>) -> anyhow::Result<Self> {
+        let moved = login.as_ref().and_then(|login| login.move_of(settings));
+        let settings = &moved.map_or_else(|| settings.clone(), |moved| settings.at(&moved.to));
         let (setting, urls) = match (&settings.redis, &settings.sentinel.urls[..]) {
             (Some(url), []) => ("store.redis", std::slice::from_ref(url)),
             (None, urls @ [_, ..]) => ("store.sentinel.urls", urls),
@@ -59,6 +74,15 @@ impl Dialer {
             dialer.sentinel_client(&dialer.named[0])?;
         }
         Ok(dialer)
+    }
+
+    /// Equal for all who name the same servers.
+    pub fn id(&self) -> String {
+        let mut names: Vec<String> = (self.named.iter())
+            .map(|server| format!("{}/{}", server.addr(), server.redis_settings().db()))
+            .collect();
+        names.sort();
+        digest(&[&names.join(","), &self.settings.sentinel.name])[..16].to_owned()
     }
 
     pub fn uses_sentinel(&self) -> bool {
@@ -166,11 +190,12 @@ impl Dialer {
 
     fn sentinel_client(&self, sentinel: &ConnectionInfo) -> anyhow::Result<Client> {
         let settings = &self.settings.sentinel;
-        self.client(
-            sentinel.clone(),
-            None,
-            secret(&settings.password_env, &settings.password_file)?,
-        )
+        let own = secret(&settings.password_env, &settings.password_file)?;
+        let issued = self.login.as_ref().and_then(|login| login.sentinel.as_ref());
+        match issued.filter(|_| own.is_none() && sentinel.redis_settings().password().is_none()) {
+            Some(it) => self.client(sentinel.clone(), it.user.as_ref(), Some(it.password.clone())),
+            None => self.client(sentinel.clone(), None, own),
+        }
     }
 
     fn client(
@@ -217,24 +242,44 @@ impl Dialer {
 impl Link {
     /// Without time-outs of its own: the caller has one for the whole exchange.
     async fn open(client: Client) -> anyhow::Result<Self> {
-        let closed = Arc::new(AtomicBool::new(false));
-        let flag = closed.clone();
+        let news = Arc::<News>::default();
+        let heard = news.clone();
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(None)
             .set_response_timeout(None)
             .set_push_sender(move |push: PushInfo| {
-                flag.fetch_or(push.kind == PushKind::Disconnection, Ordering::Relaxed);
+                heard.note(&push);
                 Ok::<(), ()>(())
             });
         let connection = client.get_multiplexed_async_connection_with_config(&config).await;
         // The library's error repeats itself as its own source.
         let connection = connection.map_err(|error| anyhow::anyhow!("{error}"))?;
         let address = client.get_connection_info().addr().clone();
-        Ok(Self { connection, address, in_cluster: false, closed })
+        Ok(Self { connection, address, in_cluster: false, news })
     }
 
     pub fn is_open(&self) -> bool {
-        !self.closed.load(Ordering::Relaxed)
+        !self.news.closed.load(Ordering::Relaxed)
+    }
+
+    /// The tracked keys that have changed since the last time. `None` after a flush.
+    pub fn take_changed(&self) -> Option<HashSet<String>> {
+        let changed = std::mem::take(&mut *self.news.changed.lock());
+        (!self.news.flushed.load(Ordering::Relaxed)).then_some(changed)
+    }
+}
+
+impl News {
+    fn note(&self, push: &PushInfo) {
+        match (&push.kind, push.data.first()) {
+            (PushKind::Disconnection, _) => self.closed.store(true, Ordering::Relaxed),
+            (PushKind::Invalidate, Some(Value::Array(keys))) => {
+                let text = |key| redis::from_redis_value_ref::<String>(key).ok();
+                self.changed.lock().extend(keys.iter().filter_map(text));
+            }
+            (PushKind::Invalidate, _) => self.flushed.store(true, Ordering::Relaxed),
+            _ => {}
+        }
     }
 }
 

@@ -4,6 +4,8 @@ mod acl;
 mod advice;
 mod cluster;
 mod dial;
+mod dialers;
+mod keyspace;
 mod locator;
 mod multiplexer;
 mod script;
@@ -15,16 +17,17 @@ use std::sync::{Arc, OnceLock};
 
 use futures_util::future::BoxFuture;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     time::Instant,
 };
 
 pub use self::{
     acl::{Rights, grant, users},
+    keyspace::{KEYS_PAGE, Keyspace, Scan, StoredKey},
     shards::Shards,
 };
 use self::{
-    dial::Dialer,
+    dialers::Dialers,
     multiplexer::{Job, Multiplexer},
 };
 use super::{
@@ -37,7 +40,7 @@ use crate::config::{RedisLogin, StoreSettings};
 const QUEUE: usize = 10_000;
 
 pub struct Redis {
-    dialer: Arc<Dialer>,
+    dialers: Arc<Dialers>,
     /// In a cluster, batches go to whichever node serves this slot.
     slot: u16,
     /// The plain multiplexer and the durable one, each started by its first batch.
@@ -48,14 +51,14 @@ impl Redis {
     /// For the keys that begin with `prefix`.
     pub fn new(
         settings: &StoreSettings,
-        login: Option<RedisLogin>,
+        login: Option<watch::Receiver<RedisLogin>>,
         prefix: &str,
     ) -> anyhow::Result<Self> {
-        Ok(Self::at(Arc::new(Dialer::new(settings, login)?), cluster::slot(prefix)))
+        Ok(Self::at(Dialers::new(settings, login)?, cluster::slot(prefix)))
     }
 
-    fn at(dialer: Arc<Dialer>, slot: u16) -> Self {
-        Self { dialer, slot, multiplexers: Default::default() }
+    fn at(dialers: Arc<Dialers>, slot: u16) -> Self {
+        Self { dialers, slot, multiplexers: Default::default() }
     }
 }
 
@@ -65,7 +68,7 @@ impl Backend for Redis {
             let multiplexer = self.multiplexers[usize::from(batch.durable)].get_or_init(|| {
                 let (sender, jobs) = mpsc::channel(QUEUE);
                 tokio::spawn(
-                    Multiplexer::new(self.dialer.clone(), self.slot, batch.durable).serve(jobs),
+                    Multiplexer::new(self.dialers.clone(), self.slot, batch.durable).serve(jobs),
                 );
                 sender
             });
@@ -77,17 +80,12 @@ impl Backend for Redis {
     }
 
     fn id(&self) -> Option<String> {
-        let mut names: Vec<String> = (self.dialer.named.iter())
-            .map(|server| format!("{}/{}", server.addr(), server.redis_settings().db()))
-            .collect();
-        names.sort();
-        let digest = super::digest(&[&names.join(","), &self.dialer.settings.sentinel.name]);
-        Some(digest[..16].to_owned())
+        Some(self.dialers.id.clone())
     }
 
     fn review(&self) -> BoxFuture<'_, Result<Review, StoreError>> {
         Box::pin(async {
-            let found = advice::review(&self.dialer, self.slot).await;
+            let found = advice::review(&self.dialers.latest(), self.slot).await;
             found.map_err(|error| StoreError::unsent(format!("{error:#}")))
         })
     }

@@ -13,6 +13,7 @@ use tokio::{
 
 use super::{
     dial::{Dialer, Link},
+    dialers::Dialers,
     locator::{Locator, Need},
     script,
 };
@@ -36,7 +37,10 @@ pub struct Job {
 }
 
 pub struct Multiplexer {
+    dialers: Arc<Dialers>,
+    /// The one that `locator` and `link` were made with.
     dialer: Arc<Dialer>,
+    slot: u16,
     durable: bool,
     locator: Locator,
     /// How many replicas must acknowledge a write on `link`.
@@ -49,10 +53,13 @@ pub struct Multiplexer {
 }
 
 impl Multiplexer {
-    pub fn new(dialer: Arc<Dialer>, slot: u16, durable: bool) -> Self {
+    pub fn new(dialers: Arc<Dialers>, slot: u16, durable: bool) -> Self {
+        let dialer = dialers.latest();
         Self {
             locator: Locator::new(dialer.clone(), slot),
+            dialers,
             dialer,
+            slot,
             durable,
             acks: 0,
             link: None,
@@ -141,6 +148,11 @@ impl Multiplexer {
     }
 
     async fn connect(&mut self) -> anyhow::Result<()> {
+        let latest = self.dialers.latest();
+        if !Arc::ptr_eq(&latest, &self.dialer) {
+            self.locator = Locator::new(latest.clone(), self.slot);
+            (self.dialer, self.link) = (latest, None);
+        }
         self.link = self.link.take().filter(Link::is_open);
         let doubt = std::mem::take(&mut self.misdirected) || self.failing || self.link.is_none();
         let need = match (doubt, self.durable) {

@@ -3,12 +3,16 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
-use tokio::{sync::Mutex, time::Instant};
+use tokio::{
+    sync::{Mutex, watch},
+    time::Instant,
+};
 
 use super::{
     Redis,
     cluster::{self, Nodes},
     dial::Dialer,
+    dialers::Dialers,
     topology::{Layout, Node},
 };
 use crate::{
@@ -34,6 +38,8 @@ pub struct Shards {
 
 #[derive(Default)]
 struct Known {
+    /// The one that the rest was learned with.
+    dialer: Option<Arc<Dialer>>,
     nodes: Nodes,
     /// `None` if this is no cluster.
     layout: Option<Layout>,
@@ -43,14 +49,16 @@ struct Known {
 }
 
 impl Shards {
-    pub fn new(settings: &StoreSettings, login: Option<RedisLogin>) -> anyhow::Result<Self> {
-        let dialer = Arc::new(Dialer::new(settings, login)?);
-        Ok(Self { whole: Redis::at(dialer, 0), known: Mutex::default() })
+    pub fn new(
+        settings: &StoreSettings,
+        login: Option<watch::Receiver<RedisLogin>>,
+    ) -> anyhow::Result<Self> {
+        Ok(Self { whole: Redis::at(Dialers::new(settings, login)?, 0), known: Mutex::default() })
     }
 
     async fn route(&self, batch: Arc<Batch>) -> Result<Replies, StoreError> {
         let mut known = self.known.lock().await;
-        let refreshed = known.refresh(&self.whole.dialer).await;
+        let refreshed = known.refresh(&self.whole.dialers).await;
         refreshed.map_err(|error| StoreError::unsent(format!("{error:#}")))?;
         let (Some(layout), Some((key, op))) = (&known.layout, batch.steps.first()) else {
             drop(known);
@@ -72,7 +80,11 @@ impl Shards {
 
 impl Known {
     /// While no node answers, the last layout stands.
-    async fn refresh(&mut self, dialer: &Arc<Dialer>) -> anyhow::Result<()> {
+    async fn refresh(&mut self, dialers: &Arc<Dialers>) -> anyhow::Result<()> {
+        let dialer = &dialers.latest();
+        if !self.dialer.as_ref().is_some_and(|known| Arc::ptr_eq(known, dialer)) {
+            *self = Self { dialer: Some(dialer.clone()), ..Self::default() };
+        }
         if self.asked.is_none() {
             dialer.discover().await?;
         }
@@ -85,7 +97,7 @@ impl Known {
             let layout = layout.or_else(|error| self.layout.take().ok_or(error))?;
             let mut before = std::mem::take(&mut self.primaries);
             for slot in layout.0.iter().filter_map(Node::first_slot) {
-                let new = || Arc::new(Redis::at(dialer.clone(), slot));
+                let new = || Arc::new(Redis::at(dialers.clone(), slot));
                 self.primaries.insert(slot, before.remove(&slot).unwrap_or_else(new));
             }
             self.layout = Some(layout);

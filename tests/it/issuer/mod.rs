@@ -5,6 +5,7 @@ mod grants;
 mod rotation;
 mod stores;
 mod upgrade;
+mod upkeep;
 
 use std::process::Command;
 

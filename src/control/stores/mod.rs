@@ -1,0 +1,87 @@
+//! What an operator does to the mesh's stores: check, move, back up and restore them.
+
+mod backup;
+mod gate;
+mod move_etcd;
+mod move_redis;
+mod registry_keys;
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+pub use gate::gate;
+pub use move_redis::Records;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    issuer::{Admin, StoreArgs, StoreFinder, Stores, agent_of},
+    secrets::SecretStore,
+    services::Services,
+};
+
+const CHECK_AGAIN: Duration = Duration::from_secs(1);
+const ANSWER: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Kind {
+    Etcd,
+    Redis,
+}
+
+pub struct Operator {
+    finder: StoreFinder,
+}
+
+impl Operator {
+    pub async fn new(
+        client: kube::Client,
+        namespace: &str,
+        args: StoreArgs,
+    ) -> anyhow::Result<Self> {
+        let services = Arc::new(Services::load_or_create(client.clone(), namespace).await?);
+        Ok(Self { finder: StoreFinder::new(args, SecretStore::new(client, namespace), services)? })
+    }
+
+    /// Tries until the store takes its administrator's login. Gives its address.
+    pub async fn check(&self, kind: Kind, patience: Duration) -> anyhow::Result<String> {
+        let began = Instant::now();
+        let once = async || {
+            let Stores { etcd, redis } = self.in_use().await?;
+            anyhow::Ok(match kind {
+                Kind::Etcd => reach(&etcd).await.map(|()| etcd.place.address)?,
+                Kind::Redis => {
+                    let redis = redis.context(NO_REDIS)?;
+                    reach(&redis).await.map(|()| redis.place.address)?
+                }
+            })
+        };
+        loop {
+            match once().await {
+                Err(_) if began.elapsed() < patience => sleep(CHECK_AGAIN).await,
+                outcome => return outcome.map(|address| address.to_string()),
+            }
+        }
+    }
+
+    async fn in_use(&self) -> anyhow::Result<Stores> {
+        self.finder.in_use(&self.finder.secrets.read().await?.trust).await
+    }
+}
+
+const NO_REDIS: &str = "the mesh has no Redis that it logs in to";
+
+async fn reach<A: Admin>(admin: &A) -> anyhow::Result<()> {
+    let users = timeout(ANSWER, admin.users(&mut A::Connection::default())).await;
+    let users = users.context("no answer").flatten();
+    users.map(drop).with_context(|| format!("cannot use {}", A::STORE))
+}
+
+/// Ahead of a move, so that no sidecar then waits for its account.
+async fn copy_accounts<A: Admin>(from: &A, to: &A) -> anyhow::Result<()> {
+    let users = from.users(&mut A::Connection::default()).await?;
+    let mut connection = A::Connection::default();
+    for agent in users.iter().filter_map(|user| agent_of(user)).filter(|_| to.keeps_accounts()) {
+        to.make(&mut connection, &agent).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,329 @@
+//! Moving, restoring and changing the passwords of real stores, under keyed calls.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::*;
+
+/// An etcd and a Redis of the user's, whose logins are in the Secrets `NAME-etcd` and `NAME-redis`.
+struct Own {
+    etcd: Etcd,
+    redis: Redis,
+    flags: Vec<String>,
+}
+
+impl Own {
+    async fn start(cluster: &Cluster, name: &str) -> Self {
+        let etcd = Etcd::cluster(1, &["--bcrypt-cost=4"]).await;
+        let mut admin = etcd.client().await;
+        admin.user_add("root", name, None).await.unwrap();
+        admin.user_grant_role("root", "root").await.unwrap();
+        admin.auth_enable().await.unwrap();
+        let redis = Redis::with(&["--requirepass", name]).await;
+        for (store, user) in [("etcd", "root"), ("redis", "default")] {
+            let login = json!({"username": user, "password": name});
+            cluster.api.put_secret(&format!("{name}-{store}"), login);
+        }
+        let flags = vec![
+            format!("--etcd={}", etcd.urls()[0]),
+            format!("--etcd-secret={name}-etcd"),
+            format!("--redis={}", redis.url()),
+            format!("--redis-secret={name}-redis"),
+        ];
+        Self { etcd, redis, flags }
+    }
+
+    fn flags(&self) -> Vec<&str> {
+        self.flags.iter().map(String::as_str).collect()
+    }
+
+    fn settings(&self) -> Value {
+        json!({"registry": {"etcd": self.etcd.urls()}, "store": {"redis": self.redis.url()}})
+    }
+
+    fn stores(&self, cluster: &Cluster, args: &[&str]) -> Command {
+        cluster.reach(&[&["stores"], &self.flags()[..], args].concat())
+    }
+}
+
+async fn ask<T: redis::FromRedisValue>(port: u16, login: &str, words: &str) -> Option<T> {
+    let client = redis::Client::open(format!("redis://{login}@127.0.0.1:{port}")).unwrap();
+    let patient = redis::AsyncConnectionConfig::new()
+        .set_connection_timeout(Some(PATIENCE))
+        .set_response_timeout(Some(PATIENCE));
+    let mut connection =
+        client.get_multiplexed_async_connection_with_config(&patient).await.ok()?;
+    let mut command = redis::Cmd::new();
+    command.arg(words.split(' ').collect::<Vec<_>>()).query_async(&mut connection).await.ok()
+}
+
+/// A worker, and a caller that counts its keys.
+struct Payer {
+    agent: Agent,
+    worker: Sidecar,
+    caller: Sidecar,
+    keys: AtomicUsize,
+}
+
+impl Payer {
+    async fn start(cluster: &Cluster, control: &Control, settings: Value) -> Self {
+        let agent = Agent::echo().await;
+        let plan = |id| cluster.sidecar(id, control).settings(settings.clone());
+        let (worker, caller) =
+            (plan("worker").agent(agent.port).start().await, plan("caller").start().await);
+        cluster.api.add_pods(&[&worker, &caller]);
+        let payer = Self { agent, worker, caller, keys: 0.into() };
+        payer.pay().await;
+        payer
+    }
+
+    async fn send(&self, key: usize) -> Answer {
+        self.caller.post(CALL).header("idempotency-key", key).answer().await
+    }
+
+    async fn pay(&self) {
+        self.send(self.keys.fetch_add(1, Relaxed)).await.ok();
+    }
+
+    /// No call may fail meanwhile.
+    async fn during(&self, command: Command) -> Outcome {
+        let (done, outcome) = (tokio::sync::SetOnce::new(), run(command));
+        let lane = async || {
+            while !done.initialized() {
+                self.pay().await;
+                tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+            }
+        };
+        let _ = tokio::join!(lane(), lane(), async { done.set(outcome.await).is_ok() });
+        done.into_inner().unwrap()
+    }
+
+    async fn assert_each_ran_once(&self) {
+        let keys = self.keys.load(Relaxed);
+        for key in 0..keys {
+            eventually("its answer is kept", async || self.send(key).await.status == 200).await;
+        }
+        assert_eq!(self.agent.count(), keys);
+    }
+}
+
+#[tokio::test]
+async fn both_stores_move_under_keyed_calls_and_none_fails_or_runs_twice() {
+    let cluster = Cluster::start().await;
+    let (old, new) = tokio::join!(Own::start(&cluster, "old"), Own::start(&cluster, "new"));
+    let control = cluster.control(&old.flags()).await;
+    let payer = Payer::start(&cluster, &control, old.settings()).await;
+
+    let move_to =
+        |to: &str, more: &[&str]| old.stores(&cluster, &[&["move", "redis", to], more].concat());
+    let alias = format!("redis://localhost:{}", old.redis.port);
+    let itself = run(move_to(&alias, &["--secret=old-redis", "--overwrite"])).await.failed();
+    assert!(itself.contains("by another name"), "{itself}");
+    ask::<()>(new.redis.port, ":new", "SET agent-reach:{a/b}:left 1").await.unwrap();
+    let occupied = run(move_to(&new.redis.url(), &["--secret=new-redis"])).await.failed();
+    assert!(occupied.contains("add --overwrite"), "{occupied}");
+
+    let redis = move_to(&new.redis.url(), &["--secret=new-redis", "--overwrite"]);
+    assert!(payer.during(redis).await.ok().contains("confirmed by 2 of 2"));
+    assert_eq!(ask(new.redis.port, ":new", "EXISTS agent-reach:{a/b}:left").await, Some(0));
+    let etcd = old.stores(&cluster, &["move", "etcd", &new.etcd.urls()[0], "--secret=new-etcd"]);
+    payer.during(etcd).await.ok();
+    old.redis.process.kill();
+    old.etcd.members[0].process.kill();
+    payer.assert_each_ran_once().await;
+    assert_eq!(payer.worker.metrics().await.sum("reach_store_lost", &[]), 0.);
+
+    // A pod that is made later names the new stores. It is found, and shares the records.
+    let later = cluster.control(&new.flags()).await;
+    let plan = cluster.sidecar("worker", &later).settings(new.settings());
+    let _second = plan.agent(payer.agent.port).start().await;
+    let login = etcd_client::ConnectOptions::new().with_user("root", "new");
+    let mut etcd = etcd_client::Client::connect(new.etcd.urls(), Some(login)).await.unwrap();
+    let all = Some(etcd_client::GetOptions::new().with_prefix());
+    let records = etcd.get("/agent-reach/registry/demo/worker/", all).await.unwrap();
+    let id = |json| serde_json::from_slice::<Value>(json).unwrap()["store_id"].to_string();
+    let ids: Vec<_> = records.kvs().iter().map(|record| id(record.value())).collect();
+    assert!(ids.len() == 2 && ids[0] == ids[1] && ids[0] != "null", "{ids:?}");
+    payer.worker.process.kill();
+    payer.assert_each_ran_once().await;
+}
+
+#[tokio::test]
+async fn a_move_that_dies_halfway_lets_the_agents_back_in() {
+    let cluster = Cluster::start().await;
+    let own = Own::start(&cluster, "own").await;
+    let control = cluster.control(&own.flags()).await;
+    let payer = Payer::start(&cluster, &control, own.settings()).await;
+
+    let stored = cluster.api.entry("agent-reach-identity", "identity.json");
+    let mut trust: Value = serde_json::from_str(&stored).unwrap();
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    trust["moves"]["redis_closed_until"] = (now + 5).into();
+    ask::<()>(own.redis.port, ":own", "ACL SETUSER agent-reach:demo/worker off -@all")
+        .await
+        .unwrap();
+    cluster.api.put_secret("agent-reach-identity", json!({"identity.json": trust.to_string()}));
+    eventually("keyed calls run", async || payer.send(1).await.status == 200).await;
+    assert_eq!(payer.agent.count(), 2);
+}
+
+#[tokio::test]
+async fn agents_passwords_are_rotated_under_keyed_calls_and_the_old_ones_end() {
+    let cluster = Cluster::start().await;
+    let own = Own::start(&cluster, "own").await;
+    let mut control = cluster.control(&own.flags()).await;
+    let idle = cluster.grant(&control, "demo/idle").await.0;
+    // So that it wants no account for that agent.
+    control.process.respawn();
+    cluster.serves(&control).await;
+    let payer = Payer::start(&cluster, &control, own.settings()).await;
+    let works = async |grant: &Value| {
+        let user = text(&grant["redis"]["user"]).replace(':', "%3A").replace('/', "%2F");
+        let login = format!("{user}:{}", text(&grant["redis"]["password"]));
+        let etcd = etcd_client::ConnectOptions::new()
+            .with_user(text(&grant["etcd"]["user"]), text(&grant["etcd"]["password"]));
+        let etcd = etcd_client::Client::connect(own.etcd.urls(), Some(etcd)).await;
+        [ask::<()>(own.redis.port, &login, "PING").await.is_some(), etcd.is_ok()]
+    };
+    let before = cluster.grant(&control, "demo/worker").await.0;
+    assert_eq!([works(&before).await, works(&idle).await], [[true; 2]; 2]);
+
+    payer.during(cluster.reach(&["rotate", "passwords"])).await.ok();
+    for old in [&before, &idle] {
+        eventually("the old ones are refused", async || works(old).await == [false; 2]).await;
+    }
+    ask::<u32>(own.redis.port, ":own", "CLIENT KILL USER agent-reach:demo/worker").await.unwrap();
+    payer.pay().await;
+    payer.assert_each_ran_once().await;
+}
+
+#[tokio::test]
+async fn sentinels_with_a_password_work_and_changed_passwords_are_picked_up() {
+    let cluster = Cluster::start().await;
+    let (own, port, metrics) = (Own::start(&cluster, "own").await, free_port(), free_port());
+    let config = format!(
+        "bind 127.0.0.1\nport {port}\nrequirepass boss\nuser ask on >first +sentinel|master +sentinel|replicas\n\
+         sentinel monitor mymaster 127.0.0.1 {} 1\nsentinel auth-pass mymaster own\n",
+        own.redis.port
+    );
+    let file = write_file(cluster.dir.path().join("sentinel.conf"), config);
+    let server = command("redis-server", &[file.to_str().unwrap(), "--sentinel"]);
+    let sentinel = Process::spawn("sentinel", server);
+    sentinel.wait_for_port(port).await;
+    let put = |admin: &str, ask: &str| {
+        let login =
+            json!({"password": admin, "sentinel-username": "ask", "sentinel-password": ask});
+        cluster.api.put_secret("own-redis", login);
+    };
+
+    let url = format!("redis://127.0.0.1:{port}");
+    let named = format!("--redis-sentinel={url}");
+    let flags = [&own.flags()[..2], &[&named, "--redis-secret=own-redis"]].concat();
+    let check = async || run(cluster.reach(&[&["stores"], &flags[..], &["check"]].concat())).await;
+    let refusal = check().await.failed();
+    assert!(refusal.contains("cannot use Redis") && refusal.contains("Sentinel"), "{refusal}");
+    put("own", "first");
+    check().await.ok();
+    let listen = format!("--metrics-listen=127.0.0.1:{metrics}");
+    let control = cluster.control(&[&flags[..], &[&listen]].concat()).await;
+    let settings =
+        json!({"registry": {"etcd": own.etcd.urls()}, "store": {"sentinel": {"urls": [url]}}});
+    let payer = Payer::start(&cluster, &control, settings).await;
+
+    let page = async || {
+        let answer = client().get(format!("http://127.0.0.1:{metrics}/metrics")).answer().await;
+        Metrics(answer.ok().text().to_owned())
+    };
+    let up = async || page().await.values("reach_control_store_up", &[("store", "redis")]);
+    ask::<()>(port, ":boss", "ACL SETUSER ask resetpass >second").await.unwrap();
+    ask::<()>(own.redis.port, ":own", "CONFIG SET requirepass next").await.unwrap();
+    eventually("the refusal is reported", async || up().await == [0.]).await;
+    check().await.failed();
+    put("next", "second");
+    eventually("it logs in again", async || up().await == [1.]).await;
+
+    // A new connection to either needs the new password: the agent's account is made anew, and the
+    // sidecar finds the primary through a new connection.
+    ask::<u32>(own.redis.port, ":next", "ACL DELUSER agent-reach:demo/worker").await.unwrap();
+    eventually("the sidecar asks with the new password", async || {
+        ask::<u32>(port, ":boss", "CLIENT KILL USER ask").await.unwrap();
+        payer.pay().await;
+        let issued = page().await.sum("reach_control_grants_total", &[("result", "issued")]);
+        issued >= 4.
+    })
+    .await;
+    payer.assert_each_ran_once().await;
+
+    let rules = std::fs::read_to_string(repo("k8s/monitoring/rules.yaml")).unwrap();
+    eventually("the pods are surveyed", async || page().await.0.contains("unprotected")).await;
+    let page = page().await.0;
+    for word in rules.split(|c: char| !c.is_alphanumeric() && c != '_') {
+        assert!(!word.starts_with("reach_control_") || page.contains(word), "{word} in {page}");
+    }
+}
+
+#[tokio::test]
+async fn a_restore_brings_back_what_was_lost_and_sets_nothing_back() {
+    let cluster = Cluster::start().await;
+    let own = Own::start(&cluster, "own").await;
+    let control = cluster.control(&own.flags()).await;
+    let payer = Payer::start(&cluster, &control, own.settings()).await;
+    let redis = async |words| ask::<redis::Value>(own.redis.port, ":own", words).await.unwrap();
+    redis("SET agent-reach:{a/b}:text old").await;
+    redis("RPUSH agent-reach:{a/b}:list x y x").await;
+    redis("ZADD agent-reach:{a/b}:ranks 1.5 x 1798520000123 y").await;
+    redis("PEXPIRE agent-reach:{a/b}:ranks 900000").await;
+    let contents = async || {
+        let list = redis("LRANGE agent-reach:{a/b}:list 0 -1").await;
+        (list, redis("ZRANGE agent-reach:{a/b}:ranks 0 -1 WITHSCORES").await)
+    };
+    let before = contents().await;
+    let backup = run(own.stores(&cluster, &["backup"])).await.ok();
+
+    redis("FLUSHALL").await;
+    redis("SET agent-reach:{a/b}:text new").await;
+    let restore = async |backup: &str| {
+        let file = write_file(cluster.dir.path().join("backup"), backup);
+        let reach = own.stores(&cluster, &["restore"]);
+        let mut shell = command("sh", &["-c", "exec \"$@\" < \"$0\""]);
+        shell.arg(file).arg(reach.get_program()).args(reach.get_args());
+        shell.env("KUBECONFIG", cluster.dir.path().join("kubeconfig"));
+        shell.env_remove("KUBERNETES_SERVICE_HOST");
+        run(shell).await
+    };
+    assert!(restore("{}").await.failed().contains("line 1 is not that of a backup"));
+    let (cut, _) = backup.trim_end().rsplit_once('\n').unwrap();
+    assert!(restore(cut).await.failed().contains("not whole"));
+    restore(&backup).await.ok();
+
+    assert_eq!(contents().await, before);
+    assert_eq!(redis("GET agent-reach:{a/b}:text").await, redis::Value::BulkString(b"new".into()));
+    let life = redis("PTTL agent-reach:{a/b}:ranks").await;
+    assert!(matches!(life, redis::Value::Int(1..=900_000)), "{life:?}");
+    payer.assert_each_ran_once().await;
+}
+
+#[tokio::test]
+async fn the_gate_opens_only_to_an_etcd_that_refuses_strangers() {
+    let (etcd, port) = (Etcd::start().await, free_port());
+    let member = &etcd.members[0];
+    member.process.signal(Signal::STOP);
+    let flags = [("listen", port), ("to", member.port), ("plain", member.port)];
+    let mut gate = reach_command(&["stores", "gate"]);
+    gate.args(flags.map(|(flag, port)| format!("--{flag}=127.0.0.1:{port}")));
+    let gate = Process::spawn("gate", gate);
+    assert!(tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_err());
+    member.process.signal(Signal::CONT);
+    gate.wait_for_port(port).await;
+    let through = etcd_client::Client::connect([format!("http://127.0.0.1:{port}")], None).await;
+    let refusal = through.unwrap().put("/x", "y", None).await.unwrap_err().to_string();
+    assert!(refusal.contains("user name is empty"), "{refusal}");
+}
+
+#[tokio::test]
+async fn the_trust_domain_cannot_change() {
+    let cluster = Cluster::start().await;
+    let _first = cluster.control(&[]).await;
+    let second = cluster.spawn_control(&["--trust-domain=other.example"]);
+    assert!(!second.process.exited().await.success());
+    assert!(second.process.logs().contains("trust domain is cluster.local and cannot change"));
+}
