@@ -1,4 +1,4 @@
-{{/* Takes the name of a socket in /tmp. An error is an answer too, unless -e is given. */}}
+{{/* Takes the name of a socket in /tmp. An error is an answer too. */}}
 {{- define "reach.redisProbes" -}}
 startupProbe:
   exec: {command: [redis-cli, -s, /tmp/{{ . }}.sock, ping]}
@@ -9,11 +9,6 @@ livenessProbe:
   exec: {command: [redis-cli, -s, /tmp/{{ . }}.sock, ping]}
   timeoutSeconds: 5
   failureThreshold: 6
-# Fails while it loads its data, and for a replica that does not follow the primary.
-readinessProbe:
-  exec: {command: [redis-cli, -e, -s, /tmp/{{ . }}.sock, ping]}
-  periodSeconds: 5
-  timeoutSeconds: 3
 {{- end }}
 
 {{- define "reach.redisEnv" -}}
@@ -56,6 +51,11 @@ env:
             --maxmemory-policy, noeviction,
           ]
           {{- include "reach.redisProbes" "redis" | nindent 10 }}
+          # Fails while it loads its data, and for a replica that does not follow the primary.
+          readinessProbe:
+            exec: {command: [redis-cli, -e, -s, /tmp/redis.sock, ping]}
+            periodSeconds: 5
+            timeoutSeconds: 3
           ports:
             - {name: client, containerPort: 6379}
           resources: {{ toJson $redis.resources }}

@@ -9,10 +9,10 @@ use anyhow::Context;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use crate::{
-    config::read_text,
+    config::{StoreAddress, read_text},
     control::{
         inject::{SidecarArgs, Template, inject_manifests},
-        services::{ETCD, REDIS, host},
+        services::{ETCD, REDIS, bundled},
     },
 };
 
@@ -31,6 +31,9 @@ pub struct Args {
     /// The chart's trustDomain.
     #[arg(long, value_name = "NAME", default_value = "cluster.local")]
     trust_domain: String,
+    /// The chart's highAvailability.
+    #[arg(long)]
+    high_availability: bool,
     /// The members of an external etcd. Default: the chart's own.
     #[arg(long, value_name = "URLS", value_delimiter = ',')]
     etcd: Vec<String>,
@@ -43,15 +46,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let bundled = |service| host(service, &args.mesh_namespace);
+    let bundled = |service| bundled(service, args.high_availability, &args.mesh_namespace);
     let template = Template {
         sidecar: args.sidecar,
         trust_domain: args.trust_domain,
         etcd: match args.etcd.is_empty() {
-            true => vec![format!("https://{}:2379", bundled(ETCD))],
+            true => bundled(ETCD).urls().to_vec(),
             false => args.etcd,
         },
-        redis: args.redis.or_else(|| Some(format!("rediss://{}:6379", bundled(REDIS)))),
+        redis: Some(
+            args.redis.map_or_else(|| bundled(REDIS), |url| StoreAddress::new(vec![url], None)),
+        ),
         roots: args.roots.as_deref().map(read_roots).transpose()?,
         mesh_namespace: args.mesh_namespace,
     };

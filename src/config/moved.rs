@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct StoreAddress {
     /// Sorted.
     urls: Vec<String>,
-    pub(super) sentinel_name: Option<String>,
+    sentinel_name: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,8 +30,8 @@ impl StoreAddress {
         &self.urls
     }
 
-    pub fn uses_sentinel(&self) -> bool {
-        self.sentinel_name.is_some()
+    pub fn sentinel_name(&self) -> Option<&str> {
+        self.sentinel_name.as_deref()
     }
 }
 

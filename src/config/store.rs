@@ -78,7 +78,7 @@ impl StoreSettings {
 
     pub fn at(&self, address: &StoreAddress) -> Self {
         let urls = address.urls().to_vec();
-        let (redis, sentinel) = match address.sentinel_name.clone() {
+        let (redis, sentinel) = match address.sentinel_name().map(str::to_owned) {
             Some(name) => (None, SentinelSettings { urls, name, ..self.sentinel.clone() }),
             None => (urls.into_iter().next(), SentinelSettings::default()),
         };

@@ -124,22 +124,17 @@ async fn serve(args: ControlArgs, stop: CancellationToken) -> anyhow::Result<()>
 
 /// Sidecars use the stores in which the issuer makes their accounts.
 fn template(
-    mut sidecar: SidecarArgs,
+    sidecar: SidecarArgs,
     issuer: &IssuerArgs,
     namespace: &str,
     services: &Services,
 ) -> Template {
-    if !issuer.stores.redis_sentinel.is_empty() {
-        let setting = |key| format!("config.agent-reach.io/store.sentinel.{key}");
-        sidecar.annotations.push((setting("urls"), issuer.stores.redis_sentinel.join(",")));
-        sidecar.annotations.push((setting("name"), issuer.stores.redis_sentinel_name.clone()));
-    }
     Template {
         sidecar,
         mesh_namespace: namespace.to_owned(),
         trust_domain: issuer.trust_domain.clone(),
         etcd: issuer.stores.etcd.clone(),
-        redis: issuer.stores.redis.clone(),
+        redis: issuer.stores.redis().map(|place| place.address),
         roots: Some(services.roots.clone()),
     }
 }

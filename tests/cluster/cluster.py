@@ -107,7 +107,7 @@ def eventually(what: str, check: Callable[[], T | None]) -> T:
     deadline = time.monotonic() + PATIENCE
     while not (result := check()):
         assert time.monotonic() < deadline, f"timed out waiting until {what}"
-        time.sleep(0.5)
+        time.sleep(1)
     return result
 
 

@@ -1,7 +1,7 @@
 """The stores' life: faults, moves, lost pods, a reinstall and a restore. The steps run in order.
 
 From step 05 on, keyed calls are sent and resent. None may run twice, and none may fail but while
-the chart is uninstalled or the records are lost.
+the Sentinels hold an election, the chart is uninstalled or the records are lost.
 """
 
 import json
@@ -173,11 +173,13 @@ class Stores(Steps):
         kubectl(MESH, "delete", "pod", components("control")[0])
         self.load.goes_on()
 
-    def test_07_a_primary_that_loses_its_volume_loses_no_record(self) -> None:
+    def test_07_a_primary_that_crashes_and_loses_its_data_loses_no_record(self) -> None:
         lost = primary()
-        kubectl(MESH, "delete", f"pvc/data-{lost}", f"pod/{lost}")
-        self.load.goes_on()
+        crash = "rm -r /data/appendonlydir && redis-cli -s /tmp/redis.sock shutdown now nosave"
+        attempt(*in_namespace(MESH), "exec", lost, "--container=redis", "--", "sh", "-c", crash)
+        eventually("another is primary", lambda: primary() != lost)
         settled()
+        self.load.goes_on(after_outage=True)
         self.assert_remembers_the_first_call()
 
     def test_08_a_primary_that_hangs_is_replaced(self) -> None:

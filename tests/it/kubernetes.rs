@@ -167,3 +167,14 @@ async fn every_part_takes_the_usual_values() {
     let webhooks = of("MutatingWebhookConfiguration").next().unwrap();
     assert_eq!(webhooks["metadata"]["annotations"]["admissions.enforcer/disabled"], "true");
 }
+
+#[tokio::test]
+async fn inject_names_the_highly_available_stores_as_the_chart_does() {
+    let chart = render(&["--namespace=agent-reach", "--set=highAvailability=true"]).await.ok();
+    let pod = inject(&format!("kind: Pod\n{POD}\n"), &["--high-availability"]).await.ok();
+    let variables = documents(&pod)[0]["spec"]["initContainers"][0]["env"].clone();
+    for name in ["REACH_REGISTRY_ETCD", "REACH_STORE_SENTINEL_URLS", "REACH_STORE_SENTINEL_NAME"] {
+        let variable = variables.as_array().unwrap().iter().find(|it| it["name"] == name).unwrap();
+        assert!(chart.contains(&format!("{name}, value: {}", variable["value"])), "{variable}");
+    }
+}

@@ -141,10 +141,12 @@ impl<'a> Reader<'a> {
             _ => {
                 let variable = config::setting_variable(setting, value)
                     .map_err(|fault| format!("is wrong: {fault}"))?;
-                // A Sentinel takes the place of the one server that the mesh names.
-                if setting == "store.sentinel.urls" {
-                    self.choices.variables.remove("REACH_STORE_REDIS");
-                }
+                // Either way to name a Redis takes the place of the mesh's other one.
+                match setting {
+                    "store.sentinel.urls" => self.choices.variables.remove("REACH_STORE_REDIS"),
+                    "store.redis" => self.choices.variables.remove("REACH_STORE_SENTINEL_URLS"),
+                    _ => None,
+                };
                 self.choices.variables.insert(variable, value.to_owned());
                 Ok(())
             }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::control::services;
+use crate::{config::StoreAddress, control::services};
 
 pub const IDENTITY_FOLDER: &str = "/var/run/agent-reach";
 
@@ -29,7 +29,7 @@ pub struct Template {
     pub mesh_namespace: String,
     pub trust_domain: String,
     pub etcd: Vec<String>,
-    pub redis: Option<String>,
+    pub redis: Option<StoreAddress>,
     /// The issuer's roots, as PEM. The webhook always knows them.
     pub roots: Option<String>,
 }
@@ -45,7 +45,13 @@ impl Template {
             ("REACH_REGISTRY_ETCD", self.etcd.join(",")),
         ]
         .into_iter()
-        .chain(self.redis.clone().map(|url| ("REACH_STORE_REDIS", url)))
+        .chain(self.redis.iter().flat_map(|redis| match redis.sentinel_name() {
+            Some(name) => vec![
+                ("REACH_STORE_SENTINEL_URLS", redis.to_string()),
+                ("REACH_STORE_SENTINEL_NAME", name.to_owned()),
+            ],
+            None => vec![("REACH_STORE_REDIS", redis.to_string())],
+        }))
         .map(|(name, value)| (name.to_owned(), value))
         .collect()
     }

@@ -16,7 +16,7 @@ fn template() -> Template {
         mesh_namespace: "mesh".to_owned(),
         trust_domain: "cluster.local".to_owned(),
         etcd: vec!["https://etcd:2379".to_owned()],
-        redis: Some("rediss://redis:6379".to_owned()),
+        redis: Some(crate::config::StoreAddress::new(vec!["rediss://redis:6379".to_owned()], None)),
         roots: Some("ROOTS".to_owned()),
     }
 }

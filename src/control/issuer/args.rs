@@ -66,7 +66,7 @@ pub struct StoreArgs {
 }
 
 impl StoreArgs {
-    pub(super) fn etcd(&self) -> anyhow::Result<Place> {
+    pub fn etcd(&self) -> anyhow::Result<Place> {
         anyhow::ensure!(
             !self.etcd.is_empty(),
             "name etcd with --etcd, or run this in a pod of `reach control`, with `kubectl exec`"
@@ -75,7 +75,7 @@ impl StoreArgs {
         Ok(Place { address, secret: self.etcd_secret.clone(), shared_login: false })
     }
 
-    pub(super) fn redis(&self) -> Option<Place> {
+    pub fn redis(&self) -> Option<Place> {
         let address = match (&self.redis, &self.redis_sentinel[..]) {
             (Some(url), _) => StoreAddress::new(vec![url.clone()], None),
             (None, []) => return None,

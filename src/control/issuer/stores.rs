@@ -111,7 +111,7 @@ impl StoreFinder {
                 user: DEFAULT_USER.to_owned(),
                 password: self.services.redis_password.clone(),
                 roots: Some(self.services.roots.clone()),
-                sentinel: place.address.uses_sentinel().then(|| SentinelLogin {
+                sentinel: place.address.sentinel_name().map(|_| SentinelLogin {
                     user: Some(SENTINEL_USER.to_owned()),
                     password: self.services.sentinel_password(),
                 }),

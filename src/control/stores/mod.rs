@@ -38,6 +38,8 @@ impl Operator {
         namespace: &str,
         args: StoreArgs,
     ) -> anyhow::Result<Self> {
+        // First, so that no Secret is made in a namespace that has no mesh.
+        args.etcd()?;
         let services = Arc::new(Services::load_or_create(client.clone(), namespace).await?);
         Ok(Self { finder: StoreFinder::new(args, SecretStore::new(client, namespace), services)? })
     }

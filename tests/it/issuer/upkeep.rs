@@ -219,12 +219,12 @@ async fn sentinels_with_a_password_work_and_changed_passwords_are_picked_up() {
     let named = format!("--redis-sentinel={url}");
     let flags = [&own.flags()[..2], &[&named, "--redis-secret=own-redis"]].concat();
     let check = async || run(cluster.reach(&[&["stores"], &flags[..], &["check"]].concat())).await;
+    let listen = format!("--metrics-listen=127.0.0.1:{metrics}");
+    let control = cluster.control(&[&flags[..], &[&listen]].concat()).await;
     let refusal = check().await.failed();
     assert!(refusal.contains("cannot use Redis") && refusal.contains("Sentinel"), "{refusal}");
     put("own", "first");
     check().await.ok();
-    let listen = format!("--metrics-listen=127.0.0.1:{metrics}");
-    let control = cluster.control(&[&flags[..], &[&listen]].concat()).await;
     let settings =
         json!({"registry": {"etcd": own.etcd.urls()}, "store": {"sentinel": {"urls": [url]}}});
     let payer = Payer::start(&cluster, &control, settings).await;
@@ -241,14 +241,14 @@ async fn sentinels_with_a_password_work_and_changed_passwords_are_picked_up() {
     put("next", "second");
     eventually("it logs in again", async || up().await == [1.]).await;
 
-    // A new connection to either needs the new password: the agent's account is made anew, and the
-    // sidecar finds the primary through a new connection.
     ask::<u32>(own.redis.port, ":next", "ACL DELUSER agent-reach:demo/worker").await.unwrap();
+    ask::<u32>(port, ":boss", "CLIENT KILL USER ask").await.unwrap();
+    // Only a sidecar keeps its connection to a Sentinel.
     eventually("the sidecar asks with the new password", async || {
-        ask::<u32>(port, ":boss", "CLIENT KILL USER ask").await.unwrap();
         payer.pay().await;
-        let issued = page().await.sum("reach_control_grants_total", &[("result", "issued")]);
-        issued >= 4.
+        let clients = ask::<String>(port, ":boss", "CLIENT LIST").await.unwrap();
+        let is_new = |line: &str| line.contains(" age=0 ") || line.contains(" age=1 ");
+        clients.lines().any(|line| line.contains(" user=ask ") && !is_new(line))
     })
     .await;
     payer.assert_each_ran_once().await;
