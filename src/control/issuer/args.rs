@@ -66,7 +66,7 @@ pub struct StoreArgs {
 }
 
 impl StoreArgs {
-    pub fn etcd(&self) -> anyhow::Result<Place> {
+    pub(super) fn etcd(&self) -> anyhow::Result<Place> {
         anyhow::ensure!(
             !self.etcd.is_empty(),
             "name etcd with --etcd, or run this in a pod of `reach control`, with `kubectl exec`"

@@ -69,7 +69,11 @@ impl StoreFinder {
         Ok(Self { secrets, services, console, args, root, read: Mutex::default() })
     }
 
-    pub async fn open(client: kube::Client, namespace: &str, args: StoreArgs) -> anyhow::Result<Self> {
+    pub async fn open(
+        client: kube::Client,
+        namespace: &str,
+        args: StoreArgs,
+    ) -> anyhow::Result<Self> {
         // First, so that no Secret is made in a namespace that has no mesh.
         args.etcd()?;
         let services = Arc::new(Services::load_or_create(client.clone(), namespace).await?);

@@ -6,18 +6,14 @@ mod move_etcd;
 mod move_redis;
 mod registry_keys;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::Context;
 pub use gate::gate;
 pub use move_redis::Records;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{
-    issuer::{Admin, StoreArgs, StoreFinder, Stores, agent_of},
-    secrets::SecretStore,
-    services::Services,
-};
+use super::issuer::{Admin, StoreArgs, StoreFinder, Stores, agent_of};
 
 const CHECK_AGAIN: Duration = Duration::from_secs(1);
 const ANSWER: Duration = Duration::from_secs(10);
@@ -38,10 +34,7 @@ impl Operator {
         namespace: &str,
         args: StoreArgs,
     ) -> anyhow::Result<Self> {
-        // First, so that no Secret is made in a namespace that has no mesh.
-        args.etcd()?;
-        let services = Arc::new(Services::load_or_create(client.clone(), namespace).await?);
-        Ok(Self { finder: StoreFinder::new(args, SecretStore::new(client, namespace), services)? })
+        Ok(Self { finder: StoreFinder::open(client, namespace, args).await? })
     }
 
     /// Tries until the store takes its administrator's login. Gives its address.
