@@ -128,8 +128,12 @@ class Stores(Steps):
         fill_etcd()
         kubectl(MESH, "delete", "pod", ETCD)
         eventually("it starts with its alarm", lambda: components("etcd"))
-        kubectl(MESH, "delete", f"pvc/data-{ETCD}", f"pod/{ETCD}")
+        reach("stores", "check", "--timeout=60s")
+        records = reach("stores", "backup")
+        kubectl(MESH, "delete", "pvc,pod", "-l", "app.kubernetes.io/component in (etcd, etcd-ha)")
         eventually("it starts empty", lambda: components("etcd"))
+        reach("stores", "check", "--timeout=60s")
+        reach("stores", "restore", stdin=records)
         agents = ["exec", ledger.replicas()[0], "-c", "agent-reach", "--", "reach", "agents"]
         eventually(
             "both register again",
@@ -216,6 +220,7 @@ class Stores(Steps):
         apply(MESH, *({**it, "metadata": {"name": it["metadata"]["name"]}} for it in secrets))
         install(HIGHLY_AVAILABLE)
         primary()
+        reach("stores", "check", "--timeout=60s")
         print(reach("stores", "restore", stdin=records), end=" ", file=sys.stderr)
         replica = ledger.replicas()[0]
         eventually(
