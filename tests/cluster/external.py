@@ -46,6 +46,7 @@ def serve(store: str, port: int, command: list[str]) -> None:
         "image": chart_values()[store]["image"],
         "imagePullPolicy": chart_values()["image"]["pullPolicy"],
         "command": command,
+        "resources": {"requests": {"cpu": "50m"}},
         "startupProbe": {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": 180},
         "volumeMounts": [{"name": "data", "mountPath": "/data"}],
     }
