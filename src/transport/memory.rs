@@ -28,8 +28,8 @@ const CALL_RESERVE: usize = 24 << 10;
 /// With no limit nothing is refused, but windows narrow as they would in an injected sidecar.
 const ASSUMED_LIMIT: usize = 224 << 20;
 
-/// One thread moves only a few MiB in this time.
-const MEASURE_EVERY_MS: u64 = 5;
+/// About the most that one thread takes in within a millisecond.
+const GROWTH_PER_MS: usize = 1 << 20;
 
 /// Nothing tells those who wait that memory has come free.
 pub(super) const LOOK_AGAIN: Duration = Duration::from_millis(250);
@@ -38,7 +38,7 @@ const NO_LIMIT: usize = usize::MAX;
 
 static LIMIT: AtomicUsize = AtomicUsize::new(NO_LIMIT);
 static MEASURED: AtomicUsize = AtomicUsize::new(0);
-static MEASURED_AT_MS: AtomicU64 = AtomicU64::new(u64::MAX);
+static DUE_AT_MS: AtomicU64 = AtomicU64::new(0);
 pub(super) static OPEN_CALLS: AtomicUsize = AtomicUsize::new(0);
 pub(super) static RESERVED: AtomicUsize = AtomicUsize::new(0);
 
@@ -61,13 +61,15 @@ impl Memory {
     pub fn now() -> Self {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
         let now = START.elapsed().as_millis() as u64;
-        if now.abs_diff(MEASURED_AT_MS.load(Relaxed)) >= MEASURE_EVERY_MS {
-            MEASURED_AT_MS.store(now, Relaxed);
-            MEASURED.store(private_bytes().unwrap_or(0), Relaxed);
-        }
         let [limit, measured, calls, reserved] =
             [&LIMIT, &MEASURED, &OPEN_CALLS, &RESERVED].map(|count| count.load(Relaxed));
-        Self { limit, measured, calls, reserved }
+        let mut memory = Self { limit, measured, calls, reserved };
+        if now >= DUE_AT_MS.load(Relaxed) {
+            memory.measured = private_bytes().unwrap_or(0);
+            MEASURED.store(memory.measured, Relaxed);
+            DUE_AT_MS.store(now + memory.holds_for_ms(), Relaxed);
+        }
+        memory
     }
 
     /// Waits before `more` is added to something that `has` grown large, and is in no budget.
@@ -99,17 +101,30 @@ impl Memory {
     /// Narrow enough that the open calls, if none were read, would take half of what is left. A
     /// call holds about a window on its link, and as much again on its way from or to the agent.
     pub(super) fn window(self) -> u32 {
-        let limit = if self.limit == NO_LIMIT { ASSUMED_LIMIT } else { self.limit };
-        if self.measured <= limit / 3 {
+        if self.measured <= self.ample() {
             return LARGEST_WINDOW;
         }
-        let each = limit.saturating_sub(self.measured) / (4 * self.calls.max(1));
+        let each = self.assumed_limit().saturating_sub(self.measured) / (4 * self.calls.max(1));
         1 << each.clamp(SMALLEST_WINDOW as usize, LARGEST_WINDOW as usize).ilog2()
     }
 
     /// Whether buffers should be as small as they can be.
     pub(super) fn is_short(self) -> bool {
         self.window() <= 4 * SMALLEST_WINDOW
+    }
+
+    fn assumed_limit(self) -> usize {
+        if self.limit == NO_LIMIT { ASSUMED_LIMIT } else { self.limit }
+    }
+
+    /// Up to here nothing is held back.
+    fn ample(self) -> usize {
+        self.assumed_limit() / 3
+    }
+
+    /// Measuring costs about as much as a call, so it is rare while memory cannot soon run short.
+    fn holds_for_ms(self) -> u64 {
+        (self.ample().saturating_sub(self.measured) / GROWTH_PER_MS).clamp(5, 100) as u64
     }
 
     fn promised(self) -> usize {

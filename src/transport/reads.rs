@@ -16,7 +16,7 @@ use tokio::{
 use super::Memory;
 
 /// Only this many connections may read in large pieces.
-static LARGE_READS: Semaphore = Semaphore::const_new(128);
+static LARGE_READS: Semaphore = Semaphore::const_new(64);
 
 /// One byte short of filling hyper's first size of buffer, and its second.
 const SMALLEST_READ: usize = (8 << 10) - 1;
