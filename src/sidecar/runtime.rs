@@ -8,6 +8,8 @@ use tokio::{
     signal::unix::{Signal, SignalKind, signal},
 };
 
+use crate::transport::Memory;
+
 /// The threads that carry calls. They run until the process ends.
 pub struct DataRuntime(Handle);
 
@@ -30,7 +32,7 @@ impl DataRuntime {
         let handle = runtime.handle().clone();
         thread::Builder::new()
             .name("data".into())
-            .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+            .spawn(move || runtime.block_on(Memory::give_back()))?;
         Ok(Self(handle))
     }
 

@@ -34,6 +34,9 @@ const GROWTH_PER_MS: usize = 1 << 20;
 /// Nothing tells those who wait that memory has come free.
 pub(super) const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
+/// More than a sidecar uses for small calls, however many.
+const WORTH_GIVING_BACK: usize = 16 << 20;
+
 const NO_LIMIT: usize = usize::MAX;
 
 static LIMIT: AtomicUsize = AtomicUsize::new(NO_LIMIT);
@@ -76,6 +79,19 @@ impl Memory {
     pub async fn make_room(has: usize, more: usize) {
         while has > FREE && !Self::now().has_room_for(more) {
             tokio::time::sleep(LOOK_AGAIN).await;
+        }
+    }
+
+    /// Never ends. The allocator returns freed memory only as it hands out more, so a sidecar that
+    /// has fallen quiet, or refuses calls for lack of memory, would keep it for good.
+    pub async fn give_back() {
+        loop {
+            let memory = Self::now();
+            if memory.measured > WORTH_GIVING_BACK {
+                mimalloc::collect(true);
+            }
+            let is_ample = memory.measured <= memory.ample();
+            tokio::time::sleep(if is_ample { 8 * LOOK_AGAIN } else { LOOK_AGAIN }).await;
         }
     }
 
