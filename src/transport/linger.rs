@@ -72,8 +72,9 @@ async fn discard(mut stream: TcpStream) -> io::Result<()> {
     let _ = stream.shutdown().await;
     loop {
         timeout(SILENCE, stream.readable()).await??;
-        // On the stack, since thousands of refused uploads may linger at once.
-        match stream.try_read(&mut [0; 64 << 10]) {
+        // On the stack and gone before the next wait, since thousands of uploads may linger at once.
+        let read = stream.try_read(&mut [0; 64 << 10]);
+        match read {
             Ok(0) => return Ok(()),
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
             _ => tokio::task::yield_now().await,
