@@ -10,6 +10,7 @@ from .report import describe_machine
 from .rig import BenchError, Options, Rig
 from .scenarios import (
     bodies,
+    catalogue,
     checks,
     collector,
     crowd,
@@ -24,6 +25,7 @@ from .scenarios import (
     propagation,
     rate,
     sessions,
+    sizing,
     slots,
     soak,
     startup,
@@ -34,7 +36,7 @@ from .scenarios import (
 
 ROUTING = [paused, collector, slots, overload, failing, sessions]
 DEFAULT = [pair, startup, checks, delegation, streams, instances, propagation, *ROUTING]
-ON_REQUEST = [rate, bodies, workers, etcd, names, soak, crowd, versus]
+ON_REQUEST = [rate, bodies, workers, etcd, names, catalogue, sizing, soak, crowd, versus]
 SCENARIOS = {module.__name__.rpartition(".")[2]: module for module in DEFAULT + ON_REQUEST}
 
 

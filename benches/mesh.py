@@ -113,6 +113,16 @@ class Mesh:
         for first in range(0, len(puts), BATCH):
             self.ask("txn", {"success": puts[first : first + BATCH]})
 
+    def register_catalogue(self, model: str) -> None:
+        """2,000 instances of 100 tools, all at the address of the agent `model`."""
+        schema = {"type": "object", "properties": {"query": {"type": "string"}}}
+        tool = {"description": "Looks something up. " * 8, "input_schema": schema}
+        profile = {"capabilities": [tool | {"name": f"tool{n}"} for n in range(100)]}
+        record = self.record(model) | {"profile": profile}
+        for agent in range(100):
+            names = ({"agent_id": f"tools{agent}", "instance_id": f"i{n}"} for n in range(20))
+            self.register([record | each for each in names])
+
     def metric(self, name: str) -> float:
         """One of etcd's own, summed over its labels."""
         lines = (fetch(self.etcd_port, "/metrics") or b"").decode().splitlines()

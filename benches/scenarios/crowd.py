@@ -80,7 +80,7 @@ class Stage:
         routes |= {f"{name}, keyed": replace(it, headers=[EXECUTE]) for name, it in routes.items()}
         routes["to the sidecar of the streams"] = self.route("bystander", "model")
         self.route("crowd", "frozen")
-        self.register_catalogue()
+        self.mesh.register_catalogue("shop")
         frozen = self.sidecars["frozen"].process.child
         frozen.send_signal(signal.SIGSTOP)
         crowd = Crowd(self.sidecars["crowd"].local, self.many, times, self.busy)
@@ -104,16 +104,6 @@ class Stage:
         if any(fetch(agent, "/twice") != b"0" for agent in (self.busy, self.calm)):
             broken.append("a call ran twice")
         return broken + self.judge_memory()
-
-    def register_catalogue(self) -> None:
-        """2,000 instances of 100 tools."""
-        schema = {"type": "object", "properties": {"query": {"type": "string"}}}
-        tool = {"description": "Looks something up. " * 8, "input_schema": schema}
-        profile = {"capabilities": [tool | {"name": f"tool{n}"} for n in range(100)]}
-        record = self.mesh.record("shop") | {"profile": profile}
-        for agent in range(100):
-            names = ({"agent_id": f"tools{agent}", "instance_id": f"i{n}"} for n in range(20))
-            self.mesh.register([record | each for each in names])
 
     def redis_peak_mib(self) -> float:
         memory = self.rig.run("redis-cli", "-p", self.redis, "info", "memory")

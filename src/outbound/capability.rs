@@ -84,7 +84,7 @@ impl Outbound {
                 scope.group = None;
                 vec![members]
             }
-            None => self.directory.namespace(&scope.namespace).await?,
+            None => self.directory.offering(&scope.namespace, &name).await?,
         };
 
         let mut providers: Vec<_> =
@@ -188,7 +188,10 @@ impl<'m> Provider<'m> {
     }
 
     fn best(&self) -> Option<(&'m Instance, &'m Capability)> {
-        self.instances.iter().copied().min_by_key(|(instance, _)| standing(instance))
+        let all = self.instances.iter().copied();
+        let sound =
+            all.clone().find(|(instance, _)| standing(instance) == (false, false, State::Ready));
+        sound.or_else(|| all.min_by_key(|(instance, _)| standing(instance)))
     }
 }
 

@@ -15,7 +15,7 @@ use futures_util::{
     future::Either,
     stream::{self, BoxStream},
 };
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::{
     runtime::Handle,
     sync::watch,
@@ -65,6 +65,8 @@ struct Seen<S> {
     /// `None` until the first listing.
     agents: Option<Agents<S>>,
     away: Option<String>,
+    /// Who has each capability that was asked for, and found, since `agents` last changed.
+    offering: Mutex<HashMap<String, Vec<Arc<Members<S>>>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -116,32 +118,55 @@ impl<S: Default + Send + Sync + 'static> Directory<S> {
 
     /// The agent's last known instances, which may be none.
     pub async fn agent(&self, name: &AgentName) -> Result<Arc<Members<S>>, Problem> {
-        let members = self.read(name.as_str(), |agents| agents.get(name).cloned()).await?;
+        let members = self.read(name.as_str(), |agents, _| agents.get(name).cloned()).await?;
         Ok(members.unwrap_or_else(|| Members::none(name)))
     }
 
     /// The namespace's agents that have instances, sorted by name.
     pub async fn namespace(&self, namespace: &str) -> Result<Vec<Arc<Members<S>>>, Problem> {
-        AgentName::check_namespace(namespace)
-            .map_err(|why| Problem::refusal(Code::BadRequest, why))?;
-        self.read(namespace, |agents| agents.values().cloned().collect()).await
+        self.read(checked(namespace)?, |agents, _| agents.values().cloned().collect()).await
+    }
+
+    /// Those of them with an instance that lists the capability.
+    pub async fn offering(
+        &self,
+        namespace: &str,
+        capability: &str,
+    ) -> Result<Vec<Arc<Members<S>>>, Problem> {
+        let find = |agents: &Agents<S>, seen: &Seen<S>| {
+            if let Some(found) = seen.offering.lock().get(capability) {
+                return found.clone();
+            }
+            let found: Vec<_> =
+                agents.values().filter(|agent| agent.lists(capability)).cloned().collect();
+            if !found.is_empty() {
+                seen.offering.lock().insert(capability.to_owned(), found.clone());
+            }
+            found
+        };
+        self.read(checked(namespace)?, find).await
     }
 
     pub fn watches(&self) -> usize {
         self.0.watches.read().len()
     }
 
-    async fn read<T>(&self, scope: &str, read: impl Fn(&Agents<S>) -> T) -> Result<T, Problem> {
+    async fn read<T>(
+        &self,
+        scope: &str,
+        read: impl Fn(&Agents<S>, &Seen<S>) -> T,
+    ) -> Result<T, Problem> {
         if let Some(watch) = self.0.watches.read().get(scope) {
             watch.last_used.store(self.0.now(), Relaxed);
-            if let Some(agents) = &watch.seen.borrow().agents {
-                return Ok(read(agents));
+            let seen = watch.seen.borrow();
+            if let Some(agents) = &seen.agents {
+                return Ok(read(agents, &seen));
             }
         }
         // Boxed, so that the future of every call does not carry the rare path.
         let watch = Box::pin(self.0.start(scope)).await;
         let seen = watch.seen.borrow();
-        seen.agents.as_ref().map(read).ok_or_else(|| {
+        seen.agents.as_ref().map(|agents| read(agents, &seen)).ok_or_else(|| {
             let why = seen.away.as_deref().unwrap_or("etcd does not answer; check registry.etcd");
             Problem::refusal(Code::Unavailable, format!("cannot look up {scope}: {why}"))
         })
@@ -170,7 +195,8 @@ impl<S: Default + Send + Sync + 'static> Inner<S> {
         let under = |prefix| self.registry.backend.follow(Keys::under(&format!("{prefix}{scope}")));
         let (records, health) = (under(PREFIX), under(HEALTH));
         let view = View::new(self.common.clone(), self.registry.lease_ttl);
-        let (publish, seen) = watch::channel(Seen { agents: None, away: None });
+        let (publish, seen) =
+            watch::channel(Seen { agents: None, away: None, offering: Mutex::default() });
         let task = AbortOnDropHandle::new(tokio::spawn(follow(records, health, view, publish)));
         Arc::new(Watch { seen, last_used: self.now().into(), _task: task })
     }
@@ -240,9 +266,15 @@ async fn follow<S: Default>(
             seen.away = view.away().map(str::to_owned);
             if view.is_current() {
                 view.publish(seen.agents.get_or_insert_default());
+                seen.offering.get_mut().clear();
             }
         });
     }
+}
+
+fn checked(namespace: &str) -> Result<&str, Problem> {
+    let refuse = |why| Problem::refusal(Code::BadRequest, why);
+    AgentName::check_namespace(namespace).map(|_| namespace).map_err(refuse)
 }
 
 fn may_read_health(update: &Update) -> bool {

@@ -48,6 +48,13 @@ impl<S> Members<S> {
         self.instances.iter().chain(&self.drained)
     }
 
+    pub(super) fn lists(&self, capability: &str) -> bool {
+        let mut profiles: Vec<_> =
+            self.instances.iter().flat_map(|each| &each.record.profile).collect();
+        profiles.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        profiles.iter().any(|profile| profile.capability_named(capability).is_some())
+    }
+
     fn list_canaries(&mut self) {
         let values = self.instances.iter().filter_map(|instance| instance.record.canary);
         self.canaries = values.collect::<BTreeSet<_>>().into_iter().collect();

@@ -1,0 +1,44 @@
+"""The bytes that Redis holds for each keyed call, kept answer, session and turn
+
+The growth of Redis's `used_memory` over thousands of calls with answers of 100 bytes, divided by
+their number. Each row has a Redis and a pair of sidecars of its own.
+"""
+
+from dataclasses import replace
+
+from ..load import drive, start_agent
+from ..mesh import Json, Mesh
+from ..report import Figures, show
+from ..rig import Rig, free_port
+
+KEYED, SESSION = "Agent-Reach-Intent: execute", "Agent-Reach-Session-ID: new"
+
+# For each, the header of its calls, and settings of the store.
+ROWS: dict[str, tuple[str, Json]] = {
+    "an idempotency record": (KEYED, {"budget": "1KiB"}),
+    "the same with its answer": (KEYED, {}),
+    "a session of one turn": (SESSION, {"keep": {"replay": "0s"}}),
+    "the same with its replay record": (SESSION, {}),
+}
+
+
+def run(rig: Rig) -> None:
+    agent = start_agent(rig, 100).port
+
+    def measure(header: str, store: Json) -> Figures:
+        port = free_port()
+        server = rig.spawn("redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "")
+        server.wait_for_port(port)
+        store = store | {"redis": f"redis://127.0.0.1:{port}", "edge_interval": "0s"}
+        route = replace(Mesh(rig).pair(agent, settings={"store": store}), headers=[header])
+
+        def used() -> int:
+            memory = rig.run("redis-cli", "-p", port, "info", "memory")
+            return int(memory.partition("used_memory:")[2].split()[0])
+
+        drive(rig, route, connections=4, seconds=0.5)
+        before = used()
+        calls = len(drive(rig, route, connections=4).micros)
+        return {"calls": calls, "bytes each": (used() - before) / calls}
+
+    show({name: measure(*row) for name, row in ROWS.items()})
