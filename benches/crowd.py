@@ -48,9 +48,7 @@ class Crowd:
 
     async def of_one_caller(self) -> None:
         prompt, upload = b"x" * 200 * KIB, b"x" * 1024 * KIB
-        rows = b'{"rows":[%s]}' % b",".join(
-            [b'{"id":1}'] * 120_000 + [b'"%s"' % (b"x" * 3_400_000)]
-        )
+        rows = b'{"rows":[%s]}' % b",".join([b'{"id":1}'] * 90_000 + [b'"%s"' % (b"x" * 3_700_000)])
         callback = (ASYNC, "Agent-Reach-Callback: /slowly")
         kinds = [
             self.repeat(581, 8, self.send_twice),

@@ -22,7 +22,9 @@ from ..rig import BenchError, Rig, fetch, free_port
 RUNS = [(1, 40), (10, 150)]
 CONTAINER_MIB = 256
 # What a sidecar may keep afterwards, and how long it has to get there.
-KEPT_MIB, SETTLES_IN = 48, 90
+KEPT_MIB, SETTLES_IN = 24, 90
+# The sidecar that read the catalogue also goes on watching it, for ten minutes.
+CATALOGUE_MIB = 40
 
 PAIR, CONTROL = "bystander pair", "control"
 
@@ -117,16 +119,19 @@ class Stage:
         def kept() -> dict[str, float]:
             return {name: it.memory()["RssAnon MiB"] for name, it in processes.items()}
 
+        def hoarders() -> list[str]:
+            beyond = kept()
+            beyond["crowd"] -= CATALOGUE_MIB
+            return [name for name, mib in beyond.items() if mib > KEPT_MIB]
+
         deadline = time.monotonic() + SETTLES_IN
-        while max(kept().values()) > KEPT_MIB and time.monotonic() < deadline:
+        while hoarders() and time.monotonic() < deadline:
             time.sleep(1)
         peaks, after = {name: it.peak_mib() for name, it in processes.items()}, kept()
         largest = sorted(peaks, key=peaks.__getitem__, reverse=True)[:6]
         show({it: {"peak RSS MiB": peaks[it], "RssAnon MiB after": after[it]} for it in largest})
         over = [f"{name} passed its limit" for name, mib in peaks.items() if mib > CONTAINER_MIB]
-        return over + [
-            f"{name} kept {mib:.0f} MiB" for name, mib in after.items() if mib > KEPT_MIB
-        ]
+        return over + [f"{name} kept {after[name]:.0f} MiB" for name in hoarders()]
 
 
 def judge_bystanders(runs: Mapping[str, Run]) -> list[str]:
