@@ -1,5 +1,7 @@
 //! Changing an answer's body as it passes. One that is too large, or breaks off, goes on as it came.
 
+use std::sync::{Arc, LazyLock};
+
 use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, future::BoxFuture, stream};
 use http::{Response, StatusCode, header};
@@ -9,7 +11,7 @@ use http_body_util::{BodyExt, BodyStream, StreamBody};
 use super::events::{self, RawEvents};
 use crate::{
     protocol::headers,
-    transport::{Body, BoxError, Memory},
+    transport::{Body, BoxError, Budget, FREE, Share},
 };
 
 /// Whether this is a successful answer that is one JSON document, and is not compressed.
@@ -23,14 +25,14 @@ pub fn is_plain_json<B>(response: &Response<B>) -> bool {
 
 /// A copy of the whole body, if it ends within `limit` bytes. `body` then gives what it would have.
 pub async fn peek(body: &mut Body, limit: usize) -> Option<Bytes> {
-    let mut read = Bytes::new();
+    let (mut read, mut share) = (Bytes::new(), None);
     let stop = loop {
         match body.frame().await {
             Some(Ok(frame))
                 if frame.data_ref().is_some_and(|more| read.len() + more.len() <= limit) =>
             {
                 let more = frame.into_data().unwrap_or_default();
-                Memory::make_room(read.len(), more.len()).await;
+                make_room(&mut share, read.len() + more.len()).await;
                 read = if read.is_empty() { more } else { joined(read, &more) };
             }
             stop => break stop,
@@ -44,6 +46,14 @@ pub async fn peek(body: &mut Body, limit: usize) -> Option<Bytes> {
     let first = stream::iter([Ok(Frame::data(read)), stop]);
     *body = Body::wrap(StreamBody::new(first.chain(BodyStream::new(rest))));
     None
+}
+
+/// Waits until a message that is being gathered may have this size.
+async fn make_room(share: &mut Option<Share>, size: usize) {
+    static GATHERED: LazyLock<Arc<Budget>> = LazyLock::new(|| Budget::of_bytes(128 << 20));
+    if size > FREE {
+        Box::pin(share.get_or_insert_with(|| GATHERED.share("")).grow(size)).await;
+    }
 }
 
 fn joined(read: Bytes, more: &[u8]) -> Bytes {
@@ -81,13 +91,13 @@ pub async fn messages(
         let Some(mut reader) = reader else {
             return Ok(body.frame().await.transpose()?.map(|frame| (frame, (body, None, change))));
         };
-        let mut out = Vec::new();
+        let (mut out, mut share) = (Vec::new(), None);
         while out.is_empty() {
             let data = body.frame().await.transpose()?.map(Frame::into_data);
             let Some(Ok(data)) = data else {
                 return Ok(Some((Frame::data(reader.rest().into()), (body, None, change))));
             };
-            Memory::make_room(reader.held(), data.len()).await;
+            make_room(&mut share, reader.held() + data.len()).await;
             for event in reader.push(&data) {
                 out.extend(changed_event(event, &change).await);
             }

@@ -180,7 +180,7 @@ impl Inbound {
                 Ok(Admission::Yielded) => return Ok(None),
                 Ok(Admission::Reused) => return Err(reused()),
                 Ok(Admission::ExecutedInContext) => return Err(executed_in_context(call)),
-                Ok(Admission::OverQuota(quota)) => return Err(quota.exceeded()),
+                Ok(Admission::OverQuota(quota)) => return Err(quota.exceeded(&self.name)),
                 Ok(Admission::ContextLocked) => return Err(self.locked(call)),
                 // `store_unavailable` would say "not delivered" of a call that is known to run.
                 Err(_) if has_waited => {}

@@ -233,14 +233,14 @@ impl Inbound {
         closing.run_until_cancelled(answer).await.ok_or_else(|| self.draining())?
     }
 
-    /// Not `async`, so that the future holds one copy of the call.
+    /// Boxed and not `async`, so that the call is not copied from one future into the next.
     fn deliver_in_time(
         &self,
         call: InboundCall,
     ) -> impl Future<Output = Result<Response<Body>, Problem>> {
         let (deadline, limit) = (call.deadline, call.timeout);
         let late = move |_| timeout::exceeded(limit, Delivered::Unknown);
-        timeout_at(deadline, self.deliver_and_inspect(call))
+        timeout_at(deadline, Box::pin(self.deliver_and_inspect(call)))
             .map(move |ended| ended.map_err(late)?)
     }
 

@@ -28,7 +28,9 @@ pub fn of(
                 headers::forget_bytes(&mut headers);
                 Answer { status: head.status, headers, ..Answer::default() }
             };
-            Outcome::Redirected(answer.unwrap_or_else(bodiless))
+            // It is kept for as long as a key, and outside `store.budget`.
+            let short = answer.filter(|answer| answer.body.len() <= 1024);
+            Outcome::Redirected(short.unwrap_or_else(bodiless))
         }
         Some(false) => Outcome::Declined { status, answer },
         None if is_declined => Outcome::Declined { status, answer },

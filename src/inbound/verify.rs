@@ -101,7 +101,11 @@ impl Inbound {
                 if endless { Payload::Stream(body) } else { self.buffers.stream(body)? };
             return Ok(());
         }
-        let read = timeout_at(call.deadline, self.buffers.read(body, call.caller.as_str())).await;
+        let read = timeout_at(
+            call.deadline,
+            std::pin::pin!(self.buffers.read(body, call.caller.as_str())),
+        )
+        .await;
         call.payload = read.map_err(|_| timeout::exceeded(call.timeout, Delivered::No))??;
         let bytes = call.payload.bytes().ok_or_else(|| {
             let detail = format!(

@@ -16,7 +16,7 @@ use crate::{
     chain::Parent,
     protocol::{AgentName, Code, Problem, headers, stateful},
     registry::Members,
-    store::{Answer, CallState, Callback, Due},
+    store::{Answer, CallState, Callback, Due, Quota},
     transport::{Body, Budget},
 };
 
@@ -62,7 +62,7 @@ impl Outbound {
             settle_context(call, any_profile(members))?;
             grant = grant.in_context(call.context.id);
         }
-        Ok(grant.open().await?)
+        if grant.open().await? { Ok(()) } else { Err(Quota::Keys.exceeded(&self.name)) }
     }
 
     /// Posts callbacks as they fall due. After `stop` it posts those that are due once more.

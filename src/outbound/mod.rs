@@ -141,7 +141,8 @@ impl Outbound {
     async fn carry(&self, call: &mut OutboundCall, body: Body) -> Result<Response<Body>, Problem> {
         let open = self.open.enter(call.to.agent.as_str())?;
         let limit = call.timeout_or(timeout::DEFAULT);
-        let prepared = timeout_at(call.started + limit, self.prepare(call, body)).await;
+        let prepared =
+            timeout_at(call.started + limit, std::pin::pin!(self.prepare(call, body))).await;
         let members = prepared.map_err(|_| timeout::exceeded(limit, Delivered::No))??;
         let response = match call.extensions.get().is_some_and(Parent::can_be_cancelled) {
             true => Box::pin(self.send_as_child(call, members)).await?,

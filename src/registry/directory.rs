@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    future::ready,
     sync::{
         Arc, Once, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -243,7 +242,7 @@ async fn follow<S: Default>(
     mut view: View<S>,
     publish: watch::Sender<Seen<S>>,
 ) {
-    let health = health.take_while(|update| ready(may_read_health(update)));
+    let health = health.inspect(warn_if_denied);
     let updates = stream::select(records.map(Either::Left), health.map(Either::Right));
     let mut batches = updates.ready_chunks(BATCH);
     loop {
@@ -277,17 +276,15 @@ fn checked(namespace: &str) -> Result<&str, Problem> {
     AgentName::check_namespace(namespace).map(|_| namespace).map_err(refuse)
 }
 
-fn may_read_health(update: &Update) -> bool {
+fn warn_if_denied(update: &Update) {
     static WARNED: Once = Once::new();
-    let is_denied = matches!(update, Update::Away(why) if is_denial(why));
-    if is_denied {
+    if matches!(update, Update::Away(why) if is_denial(why)) {
         WARNED.call_once(|| {
             tracing::warn!(
                 "peers that are degraded may look ready: let this etcd user read {HEALTH}"
             );
         });
     }
-    !is_denied
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    backend::{Change, Revision, Update},
+    backend::{Change, Revision, Update, is_denial},
     record::{FORMAT, FULL_WEIGHT, PREFIX, Record},
 };
 use crate::protocol::State;
@@ -144,6 +144,10 @@ impl Overlay {
                 self.unconfirmed = self.apart.keys().cloned().collect();
                 Vec::new()
             }
+            // Records may still arrive, and must not be overruled by what can no longer be followed.
+            Update::Away(why) if is_denial(&why) => {
+                self.apart.drain().map(|(key, _)| key).collect()
+            }
             Update::Away(_) => Vec::new(),
         }
     }
@@ -184,6 +188,16 @@ mod tests {
         assert_eq!(overlay.admit(&written, &record).weight, 1);
         overlay.apply(Update::Listing);
         assert_eq!(overlay.apply(Update::Listed), [record.key()]);
+        assert_eq!(overlay.current(&record.key(), &weighing(1)), record);
+    }
+
+    #[test]
+    fn health_that_may_no_longer_be_read_no_longer_counts() {
+        let (mut overlay, record) = (Overlay::default(), weighing(100));
+        overlay.apply(health(1, 9));
+        overlay.admit(&Change { key: record.key(), value: None, revision: 2 }, &record);
+        assert!(overlay.apply(Update::Away("no answer".into())).is_empty());
+        assert_eq!(overlay.apply(Update::Away("permission denied".into())), [record.key()]);
         assert_eq!(overlay.current(&record.key(), &weighing(1)), record);
     }
 

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{
     Answer, Callback, Quota, Reservation, Store, StoreError, Turn,
     batch::{Batch, Op, Replies, Slot, Test},
-    callbacks, digest, encode, millis, now_ms,
+    digest, encode, millis, now_ms,
     record::{CallReads, CallState, Details, LEASE, RECORD, Record, RecordKey, RecordState},
     reservation::{Held, HeldRecord},
     session_state::TurnReads,
@@ -137,7 +137,7 @@ impl Store {
             HeldRecord {
                 stored: encode(&record),
                 deadline: Instant::now() + left,
-                has_callback: entry.callback.is_some(),
+                calls_back: entry.callback.as_ref().map(|callback| callback.caller.clone()),
                 key,
                 record,
                 once,
@@ -158,15 +158,14 @@ impl Store {
     /// A duplicate must meet its own record before any context rule, so that test is first.
     fn conditions(&self, entry: &Entry, held: &Held) -> Vec<(Refusal, (String, Test))> {
         let mut tests = Vec::new();
-        for HeldRecord { key, once, has_callback, .. } in &held.records {
+        for HeldRecord { key, once, calls_back, .. } in &held.records {
             tests.push((Refusal::Recorded, (self.key(RECORD, &key.name), Test::Absent)));
             tests.push((Refusal::Recorded, (self.redirect(key), Test::Absent)));
             if let Some(once) = once {
                 tests.push((Refusal::Once, (once.clone(), Test::Absent)));
             }
-            if *has_callback {
-                let room = Test::Fewer(callbacks::QUEUE_LIMIT);
-                tests.push((Refusal::QueueFull, (self.callback_queue(), room)));
+            for room in calls_back.iter().flat_map(|caller| self.room_for_callback(caller)) {
+                tests.push((Refusal::QueueFull, room));
             }
         }
         if entry.role == Role::Main {
@@ -175,7 +174,9 @@ impl Store {
         if !held.records.is_empty() || held.lock.is_some() {
             tests.push((Refusal::Withdrawn, (self.withdrawal(held), Test::Absent)));
         }
-        let key = entry.key.as_ref().map(|_| (Quota::Keys, None));
+        // Whether a preliminary entry's call is new shows only under its other key.
+        let key =
+            entry.key.as_ref().filter(|_| entry.role == Role::Main).map(|_| (Quota::Keys, None));
         let session = entry.session.as_ref().map(|(id, _)| self.session_marker(&entry.scope, id));
         for (quota, unless) in
             key.into_iter().chain(session.map(|key| (Quota::Sessions, Some(key))))

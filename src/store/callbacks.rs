@@ -9,14 +9,16 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CallState, Store, StoreError,
+    CallState, Quota, Store, StoreError,
     batch::{Batch, Op, Replies, Test},
     digest, encode, millis, now_ms,
+    quota::{tally, untally},
 };
 use crate::protocol::{AgentName, ContextId, Idempotency};
 
-/// Past this many waiting callbacks, new ones are refused.
-pub(super) const QUEUE_LIMIT: usize = 10_000;
+/// Past this many waiting callbacks, to one caller or in all, new ones are refused.
+const MOST_FOR_ONE: u64 = 10_000;
+const QUEUE_LIMIT: usize = 50_000;
 
 /// How long a callback is tried.
 const TRIED_FOR: Duration = Idempotency::KEEP_ANSWER;
@@ -149,7 +151,7 @@ impl Store {
         batch.add(format!("{key}:sending"), Op::Delete);
         batch.when([(key, Test::Equals(due.stored.clone()))], |batch| match retry_in {
             Some(wait) => self.schedule(batch, &due.call, wait),
-            None => self.drop_callback(batch, &due.call),
+            None => self.drop_callback(batch, &due.call, &due.callback.caller),
         });
         self.write(batch).await;
     }
@@ -157,6 +159,16 @@ impl Store {
     /// Names the callback that `callee` may make to `target` for one of this agent's calls.
     pub fn callback_grant(&self, callee: &AgentName, message_id: &str, target: &str) -> Grant {
         Grant { store: self.clone(), name: digest(&[callee.as_str(), message_id, target]) }
+    }
+
+    /// The tests that one more callback may wait for this caller.
+    pub(super) fn room_for_callback(&self, caller: &AgentName) -> [(String, Test); 2] {
+        let within = Test::WithinQuota { most: MOST_FOR_ONE, headroom: 0, unless: None };
+        [(self.owed_to(caller), within), (self.callback_queue(), Test::Fewer(QUEUE_LIMIT))]
+    }
+
+    fn owed_to(&self, caller: &AgentName) -> String {
+        self.ledger(&format!("callbacks:{}", digest(&[caller.as_str()])))
     }
 
     pub(super) fn callback_queue(&self) -> String {
@@ -171,6 +183,7 @@ impl Store {
         deadline: Duration,
     ) {
         batch.add(self.key("callback", call), Op::set(unique(callback), deadline + TRIED_FOR));
+        batch.add(self.owed_to(&callback.caller), tally(call, deadline + TRIED_FOR, LONGEST_LIFE));
         self.schedule(batch, call, deadline);
     }
 
@@ -183,7 +196,8 @@ impl Store {
         });
     }
 
-    pub(super) fn drop_callback(&self, batch: &mut Batch, call: &str) {
+    pub(super) fn drop_callback(&self, batch: &mut Batch, call: &str, caller: &AgentName) {
+        batch.add(self.owed_to(caller), untally(call));
         let key = self.key("callback", call);
         batch.add(format!("{key}:attempts"), Op::Delete);
         batch.add(key, Op::Delete);
@@ -205,12 +219,20 @@ impl Grant {
         Self { store: self.store.clone(), name: digest(&[&self.name, &context.to_string()]) }
     }
 
-    /// Made before the call is sent, and durably, so that any replica can honour it.
-    pub async fn open(&self) -> Result<(), StoreError> {
+    /// Made before the call is sent, and durably, so that any replica can honour it. It counts as one
+    /// of this agent's keys, so the answer is `false` if the agent has all that it may.
+    pub async fn open(&self) -> Result<bool, StoreError> {
         let mut batch = Batch::durable();
         let open = unique(serde_json::json!({"state": "open"}));
-        batch.add(self.key(), Op::set(open, LONGEST_LIFE));
-        self.store.run(batch).await.map(drop)
+        let within = Vec::from_iter(self.store.within(Quota::Keys, Some(self.key())));
+        let (guards, _) = batch.when(within, |batch| {
+            batch.when([(self.key(), Test::Absent)], |batch| {
+                self.store.tally_key(batch, LONGEST_LIFE)
+            });
+            batch.add(self.key(), Op::set(open, LONGEST_LIFE))
+        });
+        let replies = self.store.run(batch).await?;
+        Ok(guards.iter().all(|guard| replies.passed(*guard)))
     }
 
     /// Keeps other deliveries off for `lease`, or until [`Self::close`]. If there is a grant for

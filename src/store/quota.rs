@@ -14,7 +14,7 @@ use super::{
     millis, now_ms,
     record::DAY,
 };
-use crate::protocol::{Code, Idempotency, Problem};
+use crate::protocol::{AgentName, Code, Idempotency, Problem};
 
 /// Records are counted together by when they expire, in this many steps to a lifetime.
 const STEPS: u64 = 64;
@@ -44,11 +44,11 @@ impl Quota {
     }
 
     /// What must be left free for each. An agent that is alone may fill three quarters of Redis with
-    /// keys, and half with sessions, which matter less.
+    /// keys, and about half with sessions, once they have grown from their first turn to their largest.
     pub(super) fn headroom(self) -> u64 {
         match self {
             Self::Keys => self.bytes() / 3,
-            Self::Sessions => self.bytes(),
+            Self::Sessions => 5 * self.bytes(),
         }
     }
 
@@ -63,9 +63,10 @@ impl Quota {
         }
     }
 
-    pub fn exceeded(self) -> Problem {
+    /// `whose` is the agent that has too many.
+    pub fn exceeded(self, whose: &AgentName) -> Problem {
         let detail = format!(
-            "the called agent has all the {} that it may keep, so this new one was refused: try later, \
+            "{whose} has all the {} that it may keep, so this new one was refused: try later, \
              or have its operator {}",
             self.as_str(),
             self.remedy()
@@ -107,14 +108,21 @@ impl Store {
 
     /// Counts the session with this key for `life` from now.
     pub(super) fn tally_session(&self, batch: &mut Batch, key: &str, life: Duration) {
-        let tally = Op::Tally { name: name_of(key), until: now_ms() + millis(life), life };
-        self.counted(Quota::Sessions).map(|ledger| batch.add(ledger, tally));
+        self.counted(Quota::Sessions).map(|ledger| batch.add(ledger, tally(key, life, life)));
     }
 
     pub(super) fn untally_session(&self, batch: &mut Batch, key: &str) {
-        let member = [&b"1 "[..], &name_of(key)].concat().into();
-        self.counted(Quota::Sessions).map(|ledger| batch.add(ledger, Op::Unrank { member }));
+        self.counted(Quota::Sessions).map(|ledger| batch.add(ledger, untally(key)));
     }
+}
+
+/// Counts the thing with this key once, for that long. The tally itself lasts for `life`.
+pub(super) fn tally(key: &str, counts_for: Duration, life: Duration) -> Op {
+    Op::Tally { name: name_of(key), until: now_ms() + millis(counts_for), life }
+}
+
+pub(super) fn untally(key: &str) -> Op {
+    Op::Unrank { member: [&b"1 "[..], &name_of(key)].concat().into() }
 }
 
 fn name_of(key: &str) -> Bytes {

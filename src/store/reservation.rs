@@ -17,7 +17,7 @@ use super::{
     record::{DAY, Details, LEASE, RECORD, Record, RecordKey, RecordState},
     session_state::Begun,
 };
-use crate::protocol::{Code, Problem, SessionId, session::SessionChanges};
+use crate::protocol::{AgentName, Code, Problem, SessionId, session::SessionChanges};
 
 /// The first and the longest pause between renewals, which is also how soon a cancel is seen.
 const RENEWALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
@@ -103,7 +103,8 @@ pub(super) struct HeldRecord {
     pub stored: Bytes,
     pub deadline: Instant,
     pub once: Option<String>,
-    pub has_callback: bool,
+    /// The caller, if it gets the result by a callback.
+    pub calls_back: Option<AgentName>,
 }
 
 impl Reservation {
@@ -236,7 +237,7 @@ impl Reservation {
     fn settle_records(&mut self, batch: &mut Batch, outcome: &Outcome) -> bool {
         let records = std::mem::take(&mut self.held.records);
         records.iter().for_each(|own| own.settle(&self.store, batch, outcome));
-        records.iter().any(|own| own.has_callback)
+        records.iter().any(|own| own.calls_back.is_some())
     }
 
     fn unlock(&self, batch: &mut Batch) {
@@ -288,6 +289,7 @@ impl HeldRecord {
             }
             if let Outcome::Redirected(answer) = outcome {
                 batch.add(store.redirect(&self.key), Op::set(answer.encode(), self.key.within));
+                store.tally_key(batch, self.key.within);
             }
             self.publish(store, batch, outcome);
         });
@@ -332,7 +334,7 @@ impl HeldRecord {
                 let kept = store.keep_answer(answer.encode(), self.key.keep_answer);
                 batch.add(store.key("answer", name), kept);
             }
-            if self.has_callback {
+            if self.calls_back.is_some() {
                 store.release_callback(batch, name);
             }
         };
@@ -345,8 +347,9 @@ impl HeldRecord {
             let detail = "the call could not be delivered: send it again with the same id";
             publish(batch, Some(&Problem::refusal(Code::Unavailable, detail).into()));
         });
-        if self.has_callback {
-            batch.when([(followed, Test::Absent)], |batch| store.drop_callback(batch, name));
+        if let Some(caller) = &self.calls_back {
+            batch
+                .when([(followed, Test::Absent)], |batch| store.drop_callback(batch, name, caller));
         }
     }
 }

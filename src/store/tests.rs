@@ -296,21 +296,29 @@ async fn a_callback_is_sent_by_one_replica_at_a_time(store: Store) {
         reservation(&store, &Entry { callback: Some(callback.clone()), ..call("m") }).await;
     assert_eq!(store.due_callbacks(9).await.unwrap(), (true, vec![]));
     reservation.finish(&answered(404), None).await;
+    let owed = async |caller| {
+        let ([(tally, _), _], mut batch) =
+            (store.room_for_callback(&agent(caller)), Batch::default());
+        let count = batch.add(tally, Op::Tallied);
+        store.run(batch).await.unwrap().number(count)
+    };
     for (attempt, retry_in) in [(1, Some(Duration::ZERO)), (2, None)] {
         let name = store.due_callbacks(9).await.unwrap().1.remove(0);
         let due = store.take_callback(name.clone(), MINUTE).await.unwrap().unwrap();
         assert_eq!((&due.callback, due.attempt), (&callback, attempt));
         assert_eq!(due.state, Some(CallState::Answered(answer(404).into())));
         assert!(store.take_callback(name, MINUTE).await.unwrap().is_none());
+        assert_eq!([owed("buyer").await, owed("other").await], [Some(1), Some(0)]);
         store.return_callback(&due, retry_in).await;
     }
+    assert_eq!(owed("buyer").await, Some(0));
     assert_eq!(store.due_callbacks(9).await.unwrap(), (false, vec![]));
 }
 
 async fn a_grant_is_for_one_callee_one_path_and_one_acceptance(store: Store) {
     let named = || store.callback_grant(&agent("bank"), "m", "/done");
     let (mut grant, context) = (named(), ContextId::generate());
-    grant.open().await.unwrap();
+    assert!(grant.open().await.unwrap());
     for (callee, id, path) in [("thief", "m", "/done"), ("bank", "n", "/done"), ("bank", "m", "/")]
     {
         let mut other = store.callback_grant(&agent(callee), id, path);
@@ -458,6 +466,9 @@ async fn past_a_quota_only_new_keys_and_sessions_are_refused(store: Store) {
     reservation(&store, &call("c")).await.finish(&Outcome::Unknown, None).await;
     assert_eq!([over(call("d")).await, over(call("a")).await], [Some(Quota::Keys), None]);
     assert_eq!(store.usage().await.unwrap().near_quota(), Some(Quota::Keys));
+    let resent_with_new_id = Entry { role: Role::Preliminary { yields: true }, ..call("e") };
+    assert_eq!(over(resent_with_new_id).await, None);
+    assert!(!store.callback_grant(&agent("bank"), "m", "/done").open().await.unwrap());
 
     let elsewhere = || {
         let session = turn("3").session.map(|(_, turn)| ("other".parse().unwrap(), turn));
@@ -467,6 +478,20 @@ async fn past_a_quota_only_new_keys_and_sessions_are_refused(store: Store) {
     assert_eq!(over(elsewhere()).await, Some(Quota::Sessions));
     store.hang_up("demo/buyer", &session()).await.unwrap();
     assert_eq!(over(elsewhere()).await, None);
+}
+
+#[tokio::test]
+async fn an_answer_too_large_for_the_budget_pushes_out_no_other() {
+    let mut server = Server::start().await;
+    server.settings.budget = bytesize::ByteSize::kib(40);
+    let store = server.store("shop").await;
+    let mut batch = Batch::default();
+    for (name, size) in [("small", 100), ("large", 50_000)] {
+        batch.add(store.key("answer", name), store.keep_answer(vec![0; size].into(), MINUTE));
+    }
+    let kept = ["small", "large"].map(|name| batch.add(store.key("answer", name), Op::Get));
+    let replies = store.run(batch).await.unwrap();
+    assert_eq!(kept.map(|slot| replies.value(slot).is_some()), [true, false]);
 }
 
 #[tokio::test]

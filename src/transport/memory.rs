@@ -75,13 +75,6 @@ impl Memory {
         memory
     }
 
-    /// Waits before `more` is added to something that `has` grown large, and is in no budget.
-    pub async fn make_room(has: usize, more: usize) {
-        while has > FREE && !Self::now().has_room_for(more) {
-            tokio::time::sleep(LOOK_AGAIN).await;
-        }
-    }
-
     /// Never ends. The allocator returns freed memory only as it hands out more, so a sidecar that
     /// has fallen quiet, or refuses calls for lack of memory, would keep it for good.
     pub async fn give_back() {

@@ -107,7 +107,8 @@ pub async fn serve_http<I, F>(
     let service = service_fn(|request: Request<Incoming>| {
         let (uploads, is_http1) =
             (linger::is_upload(&request), request.version() < Version::HTTP_2);
-        handle(request.map(Body::from)).map(move |mut response| {
+        // Boxed, or hyper and `map` would each copy it several times.
+        Box::pin(handle(request.map(Body::from))).map(move |mut response| {
             // A connection that is kept takes memory too.
             let is_shed = || response.status().is_server_error() && Memory::now().is_short();
             if uploads || (is_http1 && is_shed()) {

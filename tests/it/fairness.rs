@@ -101,6 +101,8 @@ async fn an_agent_that_would_fill_redis_with_keys_is_refused_alone_and_is_named(
     for id in 0..20 {
         send("modest", id).await.ok();
     }
+    // Its answers are still kept.
+    send("modest", 19).await.ok();
     for id in [0, made - 1] {
         assert_ne!(send("greedy", id).await.status, 429);
     }

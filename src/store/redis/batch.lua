@@ -15,28 +15,35 @@ local function memory()
   if type(info) == 'string' then return info:match('used_memory:(%d+)'), info:match('maxmemory:(%d+)') end
 end
 
--- The bytes left below that part of maxmemory.
-local function room(part)
+-- The bytes that are free, and maxmemory if it is known.
+local function room()
   local used, limit = memory()
   if not limit or limit == '0' then return math.huge end
-  return limit * part - used
+  return limit - used, tonumber(limit)
 end
 
--- The last quarter of maxmemory is held back from caches.
-local FOR_CACHES = 0.75
+-- The bytes that a cache may have. It takes half of the room that it could have, so that some is left
+-- for the next agent's. The last quarter of maxmemory is for records, but for a little, so that one
+-- agent's records do not cost every other its answers.
+local function allowance(held, budget)
+  local free, limit = room()
+  if not limit then return budget end
+  return math.min(budget, math.max((held + free - limit / 4) / 2, (held + free - limit / 20) / 16))
+end
 
--- An agent's cache may take half of the room that it could have, so that some is always left for
--- the next agent's. A member of its ledger is "SIZE KEY", or "SIZE:TAG KEY" for an item of a list.
+-- A member of a ledger is "SIZE KEY", or "SIZE:TAG KEY" for an item of a list.
 local function keep(key, life, value, ledger, budget, now, most_items)
   local sum, is_item = ledger .. ':bytes', most_items ~= '0'
   local held, size = tonumber(call('GET', sum)) or 0, #value + OVERHEAD
-  local allowed = math.min(tonumber(budget), (held + room(FOR_CACHES)) / 2)
+  local allowed = allowance(held, tonumber(budget))
+  -- Nothing has to make way for a value that could never fit.
+  local needed = size <= allowed and size or 0
   for removed = 0, MOST_REMOVED do
     local oldest = call('ZRANGEBYSCORE', ledger, '-inf', '+inf', 'LIMIT', 0, 1)[1]
     if not oldest then held = 0 break end
     local bytes, tag, name = oldest:match('^(%d+)(%S*) (.*)')
     -- While there is room, only a few go, and only if they have expired.
-    if held + size <= allowed and (removed >= 4 or call('EXISTS', name) == 1) then break end
+    if held + needed <= allowed and (removed >= 4 or call('EXISTS', name) == 1) then break end
     if tag == '' then call('DEL', name) else call('LTRIM', name, 1, -1) end
     call('ZREM', ledger, oldest)
     held = math.max(held - tonumber(bytes), 0)
@@ -86,7 +93,7 @@ end
 local function is_within(tally, now, most, headroom, unless)
   if unless ~= '' and call('EXISTS', unless) == 1 then return true end
   local count = tallied(tally, now)
-  return count < tonumber(most) and (count == 0 or count * headroom <= room(1))
+  return count < tonumber(most) and (count == 0 or count * headroom <= room())
 end
 
 local function find(key, words, last, count)
