@@ -126,6 +126,26 @@ async fn a_cancelled_call_takes_its_children_with_it_but_for_keyed_ones() {
 }
 
 #[tokio::test]
+async fn a_cancelled_call_may_still_end_what_it_began() {
+    let line = Line::start(json!({"chain": {"cancel_with_parent": true}})).await;
+    let (tools, from) = (line.tools().await, &line.middle.sidecar);
+    let (parent, open) = line.middle.receive(line.first("/hold")).await;
+    let child = |request| copying(request, HANDLE, &parent);
+    let job = line.onward("/hold").header("prefer", "respond-async").header("idempotency-key", "1");
+    child(job).answer().await.ok();
+    drop(open);
+    line.middle.sees_cancelled(1).await;
+    child(line.onward("/x")).answer().await.problem(409, "parent_cancelled");
+
+    for cancellation in cancellations(from) {
+        assert_eq!(depth(&tools.serve(child(cancellation)).await), 2);
+    }
+    assert_eq!(child(from.get("/v1/calls/worker/1")).answer().await.status, 202);
+    child(from.request(Method::DELETE, "/v1/calls/worker/1")).answer().await.ok();
+    line.worker.sees_cancelled(1).await;
+}
+
+#[tokio::test]
 async fn a_child_whose_context_is_in_its_body_is_refused_with_its_parent() {
     let line = Line::start(json!({"chain": {"cancel_with_parent": true}})).await;
     let _tools = line.tools().await;
