@@ -24,7 +24,7 @@ const answers = {
   job: (response) => (held ? held.push(response) : response.end(megabyte)),
   slowly: (response) => setTimeout(() => response.end("{}"), 5000),
   release(response) {
-    held.forEach((job) => job.end(megabyte));
+    held?.forEach((job) => job.end(megabyte));
     held = null;
     response.end();
   },

@@ -98,6 +98,8 @@ class Stage:
             runs = threads.map(stand_by, routes.values())
             broken = judge_bystanders(dict(zip(routes, runs, strict=True)))
         frozen.send_signal(signal.SIGCONT)
+        # Async calls outlive their callers, so any that are still held must be let go.
+        fetch(self.busy, "/release")
         print()
         for kind, statuses in (sent[0].result() | sent[1].result()).items():
             counts = (f"{count:,} got {status}" for status, count in sorted(statuses.items()))
