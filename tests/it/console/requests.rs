@@ -108,7 +108,7 @@ async fn records_keep_to_their_budget_and_out_of_the_room_for_keys() {
     })
     .await;
 
-    fill(&redis, 80).await;
+    fill(&redis, 96).await;
     eventually("the records have given way", async || {
         !call().await.is_empty() && held().await == 0
     })
