@@ -8,8 +8,8 @@ display_name: Worker
 version: "1.10"
 groups: [buying/eu]
 skills: [{id: buy, name: Buying, description: Buys., tags: [shop], examples: [Buy bolts.]}]
-auth: {required_claims: [], type: mtls, ca: unused}
-rate_limit: {rps: 1000, burst: 1000, per_context_per_minute: 1000}
+auth: {required_claims: [], grantable: [partner], type: mtls, ca: unused}
+rate_limit: {rps: 1000, burst: 1000, per_context_per_minute: 1000, per_caller: {rps: 1000}}
 idempotency: {key: arguments, scope: caller, within: 10m, keep_answer: 1m}
 concurrency: {max: 4, queue: 8}
 endpoints: {}
@@ -39,6 +39,7 @@ capabilities:
   - name: guarded
     intents: [plan, execute, validate, delegate]
     required_claims: [partner]
+    on_behalf_of: [tier=gold]
   - {name: a2a, protocol: a2a, path: /rpc}
   - {name: mcp, protocol: mcp}
   - {name: pay, protocol: mcp-tool}
