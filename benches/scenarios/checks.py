@@ -8,7 +8,8 @@ from dataclasses import replace
 from ..load import Route, drive, start_agent, warm_up
 from ..mesh import Mesh
 from ..report import Figures, medians, show
-from ..rig import Rig, free_port
+from ..rig import Rig
+from ..store import start_redis
 
 SCHEMA = {
     "type": "object",
@@ -47,9 +48,7 @@ def run(rig: Rig) -> None:
 
 
 def pairs(rig: Rig, mesh: Mesh) -> dict[str, Route]:
-    agent, redis = start_agent(rig).port, free_port()
-    server = rig.spawn("redis-server", "--bind", "127.0.0.1", "--port", redis, "--save", "")
-    server.wait_for_port(redis)
+    agent, redis = start_agent(rig).port, start_redis(rig)
     store = {"store": {"redis": f"redis://127.0.0.1:{redis}"}}
     profile = {"capabilities": [{"name": "work", "input_schema": SCHEMA}]}
     policy = {"policy": {"rego": str(rig.write("allow.rego", REGO))}}

@@ -17,10 +17,12 @@ from ..load import Route, Run, drive
 from ..mesh import Json, Mesh, Sidecar
 from ..report import show
 from ..rig import BenchError, Rig, fetch, free_port
+from ..store import redis_memory, start_redis
 
 # How many times the traffic, and for how many seconds.
 RUNS = [(1, 40), (10, 150)]
 CONTAINER_MIB = 256
+SMALL_REDIS = ("--maxmemory", "64mb", "--maxmemory-policy", "noeviction")
 # What a sidecar may keep afterwards, and how long it has to get there.
 KEPT_MIB, SETTLES_IN = 24, 90
 # The sidecar that read the catalogue also goes on watching it, for ten minutes.
@@ -41,7 +43,7 @@ def run(rig: Rig) -> None:
 
 class Stage:
     def __init__(self, rig: Rig) -> None:
-        self.rig, self.mesh, self.redis = rig, Mesh(rig), start_redis(rig)
+        self.rig, self.mesh, self.redis = rig, Mesh(rig), start_redis(rig, *SMALL_REDIS)
         self.busy, self.calm = start_agent(rig), start_agent(rig)
         self.sidecars: dict[str, Sidecar] = {}
         for name in ("crowd", "answers", "keys", "chat", "model", "jobs", "frozen"):
@@ -52,7 +54,7 @@ class Stage:
         self.many = [self.start(f"caller{number}").local for number in range(16)]
         self.start("bystander")
         self.start("shop", self.calm)
-        apart = start_redis(rig)
+        apart = start_redis(rig, *SMALL_REDIS)
         self.start("control", redis=apart)
         self.start("control-shop", self.calm, redis=apart)
         for sidecar in self.sidecars.values():
@@ -110,8 +112,7 @@ class Stage:
         return broken + self.judge_memory()
 
     def redis_peak_mib(self) -> float:
-        memory = self.rig.run("redis-cli", "-p", self.redis, "info", "memory")
-        return int(memory.partition("used_memory_peak:")[2].split()[0]) / 2**20
+        return redis_memory(self.rig, self.redis, "used_memory_peak") / 2**20
 
     def judge_memory(self) -> list[str]:
         processes = {name: sidecar.process for name, sidecar in self.sidecars.items()}
@@ -152,11 +153,4 @@ def judge_bystanders(runs: Mapping[str, Run]) -> list[str]:
 def start_agent(rig: Rig) -> int:
     port = free_port()
     rig.spawn("node", Path(__file__).parents[1] / "crowd_agent.js", port).wait_for_port(port)
-    return port
-
-
-def start_redis(rig: Rig) -> int:
-    port, memory = free_port(), ("--maxmemory", "64mb", "--maxmemory-policy", "noeviction")
-    server = rig.spawn("redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", *memory)
-    server.wait_for_port(port)
     return port

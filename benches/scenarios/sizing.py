@@ -9,7 +9,8 @@ from dataclasses import replace
 from ..load import drive, start_agent
 from ..mesh import Json, Mesh
 from ..report import Figures, show
-from ..rig import Rig, free_port
+from ..rig import Rig
+from ..store import redis_memory, start_redis
 
 KEYED, SESSION = "Agent-Reach-Intent: execute", "Agent-Reach-Session-ID: new"
 
@@ -26,19 +27,13 @@ def run(rig: Rig) -> None:
     agent = start_agent(rig, 100).port
 
     def measure(header: str, store: Json) -> Figures:
-        port = free_port()
-        server = rig.spawn("redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "")
-        server.wait_for_port(port)
+        port = start_redis(rig)
         store = store | {"redis": f"redis://127.0.0.1:{port}", "edge_interval": "0s"}
         route = replace(Mesh(rig).pair(agent, settings={"store": store}), headers=[header])
-
-        def used() -> int:
-            memory = rig.run("redis-cli", "-p", port, "info", "memory")
-            return int(memory.partition("used_memory:")[2].split()[0])
-
         drive(rig, route, connections=4, seconds=0.5)
-        before = used()
+        before = redis_memory(rig, port, "used_memory")
         calls = len(drive(rig, route, connections=4).micros)
-        return {"calls": calls, "bytes each": (used() - before) / calls}
+        grown = redis_memory(rig, port, "used_memory") - before
+        return {"calls": calls, "bytes each": grown / calls}
 
     show({name: measure(*row) for name, row in ROWS.items()})

@@ -8,15 +8,14 @@ from dataclasses import replace
 from ..load import drive, start_agent, warm_up
 from ..mesh import Mesh
 from ..report import compare, medians
-from ..rig import Rig, free_port
+from ..rig import Rig
+from ..store import start_redis
 
 CALLS = {"Plain": (), "Keyed": ("Agent-Reach-Intent: execute",)}
 
 
 def run(rig: Rig) -> None:
-    agent, redis = start_agent(rig).port, free_port()
-    server = rig.spawn("redis-server", "--bind", "127.0.0.1", "--port", redis, "--save", "")
-    server.wait_for_port(redis)
+    agent, redis = start_agent(rig).port, start_redis(rig)
     store = {"store": {"redis": f"redis://127.0.0.1:{redis}"}}
     binaries = {"binary": rig.options.binary, "baseline": rig.options.baseline}
     pairs = {
