@@ -17,7 +17,7 @@ use crate::{
     config::JwtSettings,
     outbound::Outbound,
     protocol::{Code, Problem, headers, route, vouched::Vouched},
-    transport::{Body, HeaderTimeout, Lingering, Listener, json_response, serve_http},
+    transport::{Body, HeaderTimeout, Lingering, Listener, Socket, json_response, serve_http},
 };
 
 /// A connection that has shown no valid token by then is closed, whatever it is in the middle of.
@@ -56,7 +56,7 @@ impl Server {
         let Ok(_place) = self.connections.try_acquire() else { return self.turn_away("limit") };
         let proved = CancellationToken::new();
         let serve = async {
-            let accept = self.certificate.acceptor().accept(Lingering::new(tcp));
+            let accept = self.certificate.acceptor().accept(Lingering::new(Socket::remote(tcp)));
             let Ok(tls) = accept.await else { return };
             let stop = async { drop(timeout(CONNECTION_LIFE, stop.cancelled()).await) };
             let handle = |request| self.clone().answer(request, proved.clone());

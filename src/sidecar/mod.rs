@@ -36,7 +36,8 @@ use crate::{
     store::Store,
     telemetry::Metrics,
     transport::{
-        AgentClient, Body, HeaderTimeout, Lingering, Listener, Memory, OpenCalls, serve_http,
+        AgentClient, Body, HeaderTimeout, Lingering, Listener, Memory, OpenCalls, Socket,
+        serve_http,
     },
 };
 
@@ -211,7 +212,7 @@ impl Sidecar {
         let connection = move |stream| {
             let (sidecar, stop) = (sidecar.clone(), sidecar.stop.child_token().cancelled_owned());
             serve_http(
-                Lingering::new(stream),
+                Lingering::new(Socket::local(stream)),
                 sidecar.settings.limits,
                 patience,
                 stop,

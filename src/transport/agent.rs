@@ -12,8 +12,6 @@ use std::{
 
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, Uri, Version, header};
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
 use tokio::{
     net::TcpStream,
     time::{Instant, sleep, timeout},
@@ -21,9 +19,10 @@ use tokio::{
 use url::{Position, Url};
 
 use super::{
-    Body, MOST_HEADERS, SendError,
+    Body, SendError, Socket,
+    connection::Connection,
     early_answer::EarlyAnswer,
-    grpc_health, header_ceiling,
+    grpc_health,
     idle::{IDLE_LIMIT, IdlePool},
     link::{Link, Pool},
     liveness::Liveness,
@@ -102,7 +101,7 @@ impl AgentClient {
                 Some(connection) => connection,
                 None => Box::pin(self.open()).await?,
             };
-            let mut error = match connection.try_send_request(request).await {
+            let mut error = match connection.send(request).await {
                 Ok(response) => {
                     self.0.liveness.note_sign();
                     let connection =
@@ -112,7 +111,7 @@ impl AgentClient {
                 Err(error) => error,
             };
             request = match error.take_message() {
-                Some(unsent) if reused => unsent,
+                Some(unsent) if reused => unsent.map(|paced| paced.0),
                 Some(_) => return Err(SendError::NotSent(error.into_error().into())),
                 None => return Err(SendError::Lost(error.into_error().into())),
             };
@@ -212,7 +211,7 @@ impl AgentClient {
 
     async fn get(
         &self,
-        connection: &mut SendRequest<Body>,
+        connection: &mut Connection<Body>,
         path: &str,
     ) -> Result<Response<Bytes>, SendError> {
         let request = Request::get(path)
@@ -221,26 +220,20 @@ impl AgentClient {
             .body(Body::empty())
             .map_err(|error| SendError::NotSent(error.into()))?;
         let lost = |error: hyper::Error| SendError::Lost(error.into());
-        connection.ready().await.map_err(lost)?;
-        let (head, body) = connection.send_request(request).await.map_err(lost)?.into_parts();
+        connection.sender.ready().await.map_err(lost)?;
+        let answer = connection.send(request).await.map_err(|error| lost(error.into_error()))?;
+        let (head, body) = answer.into_parts();
         Ok(Response::from_parts(
             head,
             Body::from(body).bytes(FETCH_LIMIT).await.map_err(SendError::Lost)?,
         ))
     }
 
-    async fn open(&self) -> Result<SendRequest<Body>, SendError> {
+    async fn open(&self) -> Result<Connection<Body>, SendError> {
         let stream = self.connect(self.0.port).await.map_err(SendError::Connect)?;
-        let (sender, connection) = http1::Builder::new()
-            .title_case_headers(true)
-            .max_headers(MOST_HEADERS)
-            // An unread answer pins up to three such buffers, and hyper's default is 400 KiB.
-            .max_buf_size(header_ceiling(&self.0.limits) as usize)
-            .handshake(TokioIo::new(EarlyAnswer::new(stream)))
-            .await
-            .map_err(|error| SendError::NotSent(error.into()))?;
-        tokio::spawn(connection.with_upgrades());
-        Ok(sender)
+        let opened =
+            Connection::over(EarlyAnswer::new(Socket::local(stream)), &self.0.limits).await;
+        opened.map_err(|error| SendError::NotSent(error.into()))
     }
 
     /// Connects on the loopback address that worked last, else on the other.

@@ -1,7 +1,7 @@
-//! Stops reading an answer while its client's socket is full.
+//! Stops reading a body while the socket that it goes to is full.
 //!
 //! hyper would go on queueing it, up to twice `limits.headers` for each connection. That is outside
-//! any link's window, so clients that stop reading could take a sidecar past `limits.memory`.
+//! any link's window, so peers that stop reading could take a sidecar past `limits.memory`.
 
 use std::{
     io,
@@ -13,11 +13,8 @@ use std::{
     task::{Context, Poll},
 };
 
-use bytes::Bytes;
-use http_body::{Frame, SizeHint};
+use http_body::{Body, Frame, SizeHint};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-
-use super::{Body, BoxError};
 
 /// Whether a connection's last write had to wait.
 #[derive(Clone, Default)]
@@ -28,7 +25,7 @@ pub struct Watched<I>(pub I, pub Backpressure);
 
 /// A body that waits while there is [`Backpressure`]. It must be polled by the task that writes to
 /// the connection, as in HTTP/1. HTTP/2 needs none, since it has flow control.
-pub struct Paced(pub Body, pub Option<Backpressure>);
+pub struct Paced<B>(pub B, pub Option<Backpressure>);
 
 impl Backpressure {
     fn note<T>(&self, write: Poll<T>, context: &Context<'_>) -> Poll<T> {
@@ -42,14 +39,14 @@ impl Backpressure {
     }
 }
 
-impl http_body::Body for Paced {
-    type Data = Bytes;
-    type Error = BoxError;
+impl<B: Body + Unpin> Body for Paced<B> {
+    type Data = B::Data;
+    type Error = B::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
         if self.1.as_ref().is_some_and(|pressure| pressure.0.load(Relaxed)) {
             return Poll::Pending;
         }
@@ -108,9 +105,10 @@ impl<I: AsyncWrite + Unpin> AsyncWrite for Watched<I> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use std::{future::pending, sync::atomic::AtomicUsize, time::Duration};
 
+    use bytes::Bytes;
     use futures_util::{StreamExt, stream};
     use http::Response;
     use http_body_util::StreamBody;
@@ -122,22 +120,25 @@ mod tests {
     use super::*;
     use crate::{
         config::Limits,
-        transport::{HeaderTimeout, serve_http},
+        transport::{self, BoxError, HeaderTimeout, serve_http},
     };
+
+    pub const PIECE: usize = 8 << 10;
+    pub const PIECES: usize = 100;
+
+    pub fn counted_pieces(taken: &'static AtomicUsize) -> transport::Body {
+        let pieces = stream::iter(0..PIECES).then(move |_| async move {
+            sleep(Duration::from_millis(1)).await;
+            taken.fetch_add(1, Relaxed);
+            Ok::<_, BoxError>(Frame::data(Bytes::from_static(&[b'~'; PIECE])))
+        });
+        transport::Body::wrap(StreamBody::new(pieces))
+    }
 
     #[tokio::test(start_paused = true)]
     async fn an_answer_is_read_no_further_than_its_client_reads_and_then_arrives_whole() {
-        const PIECE: usize = 8 << 10;
-        const PIECES: usize = 100;
         static TAKEN: AtomicUsize = AtomicUsize::new(0);
-        let answer = |_| async {
-            let pieces = stream::iter(0..PIECES).then(|_| async {
-                sleep(Duration::from_millis(1)).await;
-                TAKEN.fetch_add(1, Relaxed);
-                Ok::<_, BoxError>(Frame::data(Bytes::from_static(&[b'~'; PIECE])))
-            });
-            Response::new(Body::wrap(StreamBody::new(pieces)))
-        };
+        let answer = |_| async { Response::new(counted_pieces(&TAKEN)) };
         let (mut client, server) = duplex(PIECE);
         tokio::spawn(serve_http(server, Limits::default(), HeaderTimeout::None, pending(), answer));
 

@@ -9,25 +9,21 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::reads::Reads;
+use super::Socket;
 
 /// Once the server has closed, what is written is discarded, and reading decides how the call ends.
 pub(super) struct EarlyAnswer {
-    stream: TcpStream,
-    reads: Reads,
+    socket: Socket,
     /// The kernel reports a reset once. If a write took the report, the end of the data must
     /// repeat it, or an answer of unstated length that was cut short would look whole.
     reset: bool,
 }
 
 impl EarlyAnswer {
-    pub(super) fn new(stream: TcpStream) -> Self {
-        Self { stream, reads: Reads::default(), reset: false }
+    pub(super) fn new(socket: Socket) -> Self {
+        Self { socket, reset: false }
     }
 }
 
@@ -38,8 +34,7 @@ impl AsyncRead for EarlyAnswer {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let room = buffer.remaining();
-        let Self { stream, reads, .. } = &mut *self;
-        ready!(reads.poll(stream, context, buffer))?;
+        ready!(Pin::new(&mut self.socket).poll_read(context, buffer))?;
         if self.reset && room > 0 && buffer.remaining() == room {
             return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
         }
@@ -61,7 +56,7 @@ impl AsyncWrite for EarlyAnswer {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match ready!(Pin::new(&mut self.stream).poll_write_vectored(context, slices)) {
+        match ready!(Pin::new(&mut self.socket).poll_write_vectored(context, slices)) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
             {
@@ -77,10 +72,10 @@ impl AsyncWrite for EarlyAnswer {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
+        Pin::new(&mut self.socket).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+        Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }

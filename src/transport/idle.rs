@@ -10,9 +10,10 @@ use std::{
     time::Duration,
 };
 
-use hyper::client::conn::http1::SendRequest;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
+
+use super::connection::Connection;
 
 /// Half the shortest idle time-out in common servers, gunicorn's 2 s.
 pub const IDLE_LIMIT: Duration = Duration::from_secs(1);
@@ -25,14 +26,14 @@ pub struct IdlePool<B>(Arc<Mutex<Idle<B>>>);
 
 struct Idle<B> {
     /// Oldest first.
-    connections: VecDeque<(Instant, SendRequest<B>)>,
+    connections: VecDeque<(Instant, Connection<B>)>,
     /// `None` for an agent that is not known to keep connections.
     reuse_from: Option<Instant>,
     sweeping: bool,
 }
 
 /// A connection that may be used again once its answer has been read to the end.
-pub struct Reusable<B>(SendRequest<B>, Arc<Mutex<Idle<B>>>);
+pub struct Reusable<B>(Connection<B>, Arc<Mutex<Idle<B>>>);
 
 impl<B> IdlePool<B> {
     pub fn new() -> Self {
@@ -47,36 +48,36 @@ impl<B> IdlePool<B> {
         idle.reuse_from = reuse.then(Instant::now);
     }
 
-    pub fn reusable(&self, connection: SendRequest<B>) -> Reusable<B> {
+    pub fn reusable(&self, connection: Connection<B>) -> Reusable<B> {
         Reusable(connection, self.0.clone())
     }
 
     /// The connection that answered last, so that spare ones age and close.
-    pub fn take(&self) -> Option<SendRequest<B>> {
+    pub fn take(&self) -> Option<Connection<B>> {
         let mut idle = self.0.lock();
         let newest = idle
             .connections
             .iter()
-            .rposition(|(_, sender)| sender.is_ready() || sender.is_closed())?;
-        let (since, sender) = idle.connections.remove(newest)?;
+            .rposition(|(_, Connection { sender, .. })| sender.is_ready() || sender.is_closed())?;
+        let (since, connection) = idle.connections.remove(newest)?;
         if since.elapsed() >= IDLE_LIMIT {
             return None;
         }
-        if sender.is_closed() {
+        if connection.sender.is_closed() {
             idle.connections.clear();
             idle.reuse_from = Some(Instant::now() + DISTRUST);
             return None;
         }
-        Some(sender)
+        Some(connection)
     }
 }
 
 impl<B: Send + 'static> Reusable<B> {
     pub fn give_back(connection: &mut Option<Self>) {
-        let Some(Self(sender, pool)) = connection.take() else { return };
+        let Some(Self(connection, pool)) = connection.take() else { return };
         let (now, mut idle) = (Instant::now(), pool.lock());
         if idle.reuse_from.is_some_and(|from| from <= now) {
-            idle.connections.push_back((now, sender));
+            idle.connections.push_back((now, connection));
             if !std::mem::replace(&mut idle.sweeping, true) {
                 tokio::spawn(sweep(Arc::downgrade(&pool)));
             }

@@ -17,7 +17,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::reads::Reads;
+use super::Socket;
 
 /// A client that is silent for this long is not in the middle of sending. nginx waits as long.
 const SILENCE: Duration = Duration::from_secs(5);
@@ -42,14 +42,14 @@ pub fn close_if_refused<B>(response: &mut Response<B>) {
 }
 
 /// When dropped, it discards what the client still sends, until the client closes too.
-pub struct Lingering(Option<TcpStream>, Reads);
+pub struct Lingering(Option<Socket>);
 
 impl Lingering {
-    pub fn new(stream: TcpStream) -> Self {
-        Self(Some(stream), Reads::default())
+    pub fn new(socket: Socket) -> Self {
+        Self(Some(socket))
     }
 
-    fn stream(&mut self) -> io::Result<Pin<&mut TcpStream>> {
+    fn socket(&mut self) -> io::Result<Pin<&mut Socket>> {
         self.0.as_mut().map(Pin::new).ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
 }
@@ -60,8 +60,8 @@ impl Drop for Lingering {
             Ok(read) => read > 0,
             Err(error) => error.kind() == io::ErrorKind::WouldBlock,
         };
-        if let (Some(stream), Ok(runtime)) = (self.0.take().filter(is_open), Handle::try_current())
-        {
+        let stream = self.0.take().map(|socket| socket.stream).filter(is_open);
+        if let (Some(stream), Ok(runtime)) = (stream, Handle::try_current()) {
             runtime.spawn(async { timeout(LONGEST, discard(stream)).await });
         }
     }
@@ -88,8 +88,7 @@ impl AsyncRead for Lingering {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self(stream, reads) = &mut *self;
-        reads.poll(stream.as_mut().ok_or(io::ErrorKind::NotConnected)?, context, buffer)
+        self.socket()?.poll_read(context, buffer)
     }
 }
 
@@ -99,7 +98,7 @@ impl AsyncWrite for Lingering {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.stream()?.poll_write(context, bytes)
+        self.socket()?.poll_write(context, bytes)
     }
 
     fn poll_write_vectored(
@@ -107,7 +106,7 @@ impl AsyncWrite for Lingering {
         context: &mut Context<'_>,
         slices: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.stream()?.poll_write_vectored(context, slices)
+        self.socket()?.poll_write_vectored(context, slices)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -115,10 +114,10 @@ impl AsyncWrite for Lingering {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream()?.poll_flush(context)
+        self.socket()?.poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream()?.poll_shutdown(context)
+        self.socket()?.poll_shutdown(context)
     }
 }

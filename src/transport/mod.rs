@@ -7,6 +7,7 @@ mod batch;
 mod body;
 mod boxed;
 mod budget;
+mod connection;
 mod early_answer;
 mod error;
 mod event_stream;
@@ -19,9 +20,9 @@ mod memory;
 mod offload;
 mod open_calls;
 mod payload;
-mod reads;
 pub mod remote;
 mod serve;
+mod socket;
 mod tunnel;
 
 pub use agent::{AgentClient, FreshConnection};
@@ -36,6 +37,7 @@ pub use offload::{SMALL, offload};
 pub use open_calls::{OpenCall, OpenCalls};
 pub use payload::{Buffers, Payload, charged};
 pub use serve::{HeaderTimeout, Listener, serve_http};
+pub use socket::Socket;
 pub use tunnel::Tunnel;
 
 /// Header lines in one HTTP/1 message. hyper's default of 100 is met long before the size limit.
