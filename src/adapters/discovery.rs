@@ -6,13 +6,13 @@ use tokio::time::timeout;
 
 use super::{
     a2a::card,
-    mcp::{self, Lister, tools::Tool},
+    mcp::{self, Lister, client::Failure, tools::Tool},
     observed::Observed,
 };
 use crate::{
     config::Settings,
     protocol::{Profile, is_failure},
-    transport::AgentClient,
+    transport::{AgentClient, SendError},
 };
 
 /// As long as the agent's own document is waited for.
@@ -35,6 +35,8 @@ struct LastGood<T> {
 
 #[derive(Clone, PartialEq)]
 enum Fault {
+    /// Nothing listens. That is for the health probe to report.
+    Down(String),
     Unanswered(String),
     Unusable(String),
 }
@@ -62,7 +64,11 @@ impl Discovered {
         let last = self.tools.last_good.clone();
         let tools = async {
             let listed = lister.list(agent, path, used).await;
-            Ok(listed.map_err(|why| Fault::Unusable(why.to_string()))?.unwrap_or(last))
+            let fault = |why: Failure| match why {
+                Failure::Send(SendError::Connect(_)) => Fault::Down(why.to_string()),
+                _ => Fault::Unusable(why.to_string()),
+            };
+            Ok(listed.map_err(fault)?.unwrap_or(last))
         };
         self.tools.renew(tools, "cannot list the tools at agent.mcp_path").await;
     }
@@ -70,7 +76,7 @@ impl Discovered {
     /// Why it is not known whether the agent has a card.
     pub fn doubt(&self) -> Option<&str> {
         match &self.card.fault {
-            Some(Fault::Unanswered(why)) => Some(why),
+            Some(Fault::Down(why) | Fault::Unanswered(why)) => Some(why),
             _ => None,
         }
     }
@@ -98,8 +104,9 @@ impl<T> LastGood<T> {
             Ok(last_good) => *self = Self { last_good, fault: None },
             Err(fault) if self.fault.as_ref() == Some(&fault) => {}
             Err(fault) => {
-                let (Fault::Unanswered(error) | Fault::Unusable(error)) = &fault;
-                tracing::warn!(error, "{complaint}");
+                if let Fault::Unanswered(error) | Fault::Unusable(error) = &fault {
+                    tracing::warn!(error, "{complaint}");
+                }
                 self.fault = Some(fault);
             }
         }
@@ -109,7 +116,10 @@ impl<T> LastGood<T> {
 async fn read_card(agent: &AgentClient, largest: usize) -> Result<Option<Profile>, Fault> {
     for path in card::PATHS {
         let unanswered = |why: String| Fault::Unanswered(format!("GET {path}: {why}"));
-        let page = agent.fetch(path).await.map_err(|error| unanswered(error.to_string()))?;
+        let page = agent.fetch(path).await.map_err(|error| match error {
+            SendError::Connect(_) => Fault::Down(format!("GET {path}: {error}")),
+            _ => unanswered(error.to_string()),
+        })?;
         if is_failure(page.status()) {
             return Err(unanswered(format!("the answer is {}", page.status())));
         }

@@ -23,7 +23,7 @@ use crate::protocol::{Code, KeySource, Problem, excerpt, headers};
 const PER_TRY: Members<'_> = &[&["id"], &["params", "_meta"]];
 
 /// Sets [`Operation::key`], and the request's id if only now the body shows that it has one.
-pub fn identify(
+pub fn derive_key(
     adapter: &dyn Adapter,
     request: Request<'_>,
     operation: &mut Operation,
@@ -215,7 +215,8 @@ mod tests {
         let request = Request { method, target, path: &path, fields, body: Some(&body), profile };
         let source = pointer.map(|pointer| KeySource::Pointers(vec![pointer.to_owned()]));
         let mut operation = Operation::default();
-        identify(PLAIN, request, &mut operation, source.as_ref()).map(|()| *operation.key.unwrap())
+        derive_key(PLAIN, request, &mut operation, source.as_ref())
+            .map(|()| *operation.key.unwrap())
     }
 
     fn upload(boundary: &str, parts: [(&str, &str); 2]) -> String {

@@ -72,7 +72,7 @@ pub async fn classify(
 }
 
 /// Gives a keyed call's `operation` its key. `source` is the one that the profile declares.
-pub async fn identify(
+pub async fn derive_key(
     adapter: &'static dyn Adapter,
     request: Request<'_>,
     profile: &Arc<Profile>,
@@ -80,7 +80,7 @@ pub async fn identify(
     source: Option<KeySource>,
 ) -> Result<(), Problem> {
     let read = move |request: Request<'_>, operation: &mut Operation| {
-        meaning::identify(adapter, request, operation, source.as_ref())
+        meaning::derive_key(adapter, request, operation, source.as_ref())
     };
     read_apart(request, profile, operation, read).await
 }

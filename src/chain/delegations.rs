@@ -6,7 +6,7 @@
 use std::{
     num::NonZeroUsize,
     sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::{Duration, UNIX_EPOCH},
 };
 
 use aws_lc_rs::{digest, hmac, rand::SystemRandom};
@@ -23,6 +23,7 @@ use crate::{
         delegation::{self, Claims, Origin, Token, invalid},
         handle::Secret,
         lineage::describe_route,
+        now_ms,
         signature::MAX_SKEW,
     },
     transport::offload,
@@ -65,7 +66,7 @@ impl Held {
     }
 
     pub fn check_time(&self) -> Result<(), Problem> {
-        if now() < self.expires {
+        if now_ms() < self.expires {
             return Ok(());
         }
         Err(invalid(
@@ -92,7 +93,7 @@ impl Delegations {
 
     /// The token of a new delegation to `to`: for the subject of `claims`, or else for this agent.
     pub fn begin(&self, claims: Option<Claims>, to: &AgentName) -> Result<HeaderValue, Problem> {
-        let begun = now() / MOMENT * MOMENT;
+        let begun = now_ms() / MOMENT * MOMENT;
         let ends = claims.as_ref().and_then(|claims| claims.get("exp")?.as_f64());
         let expires = ends.map_or(u64::MAX, |seconds| (seconds * 1000.) as u64);
         let expires = expires.min(self.latest_end(begun));
@@ -123,7 +124,7 @@ impl Delegations {
             let route = describe_route(chain.iter().chain([&self.name]));
             return Err(too_deep(chain.len(), &route, &self.name));
         }
-        if origin.begun > now() + MAX_SKEW * 1000 {
+        if origin.begun > now_ms() + MAX_SKEW * 1000 {
             let detail =
                 format!("the delegation begins in the future: check the clock of {}", origin.agent);
             return Err(invalid(detail));
@@ -150,7 +151,7 @@ impl Delegations {
         if kept.put(held.secret, held.clone()).is_none() {
             *bytes += held.size();
         }
-        let (room, now) = (self.settings.delegation_memory.as_u64(), now());
+        let (room, now) = (self.settings.delegation_memory.as_u64(), now_ms());
         while let Some((_, oldest)) = kept.peek_lru()
             && (*bytes as u64 > room || oldest.expires <= now)
         {
@@ -217,8 +218,4 @@ fn check_hops(identity: &Identity, token: &str) -> Result<(), Problem> {
             identity.verify_signed(&hop.from, certificates, &hop.message(), &signature, begun);
         signed.map_err(|error| refuse(error.to_string()))
     })
-}
-
-fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
 }

@@ -11,9 +11,9 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use crate::{
-    protocol::AgentName,
+    protocol::{AgentName, now_ms},
     registry::Record,
-    store::{Observer, Report, now_ms},
+    store::{Observer, Report},
     telemetry::{Edge, Open, Suspicion},
 };
 

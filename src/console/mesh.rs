@@ -9,9 +9,9 @@ use super::{
     history::{Periods, ReportedSuspicion},
 };
 use crate::{
-    protocol::{AgentName, Profile, State},
+    protocol::{AgentName, Profile, State, now_ms},
     registry::Record,
-    store::{Report, now_ms},
+    store::Report,
     telemetry::{Cause, Edge, Open},
 };
 

@@ -9,12 +9,14 @@ use kube::api::{Api, DeleteParams, ListParams, Preconditions, ResourceExt};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    inject::{CONTAINER, INJECTED},
     installation::Installation,
     services::{ETCD, REDIS},
     sidecars::each_pod,
 };
-use crate::telemetry::Metrics;
+use crate::{
+    protocol::{CONTAINER, INJECTED},
+    telemetry::Metrics,
+};
 
 /// Each survey lists every pod that has a sidecar.
 const SURVEY_EVERY: Duration = Duration::from_secs(60);

@@ -15,7 +15,10 @@ use super::{
     inject::{self, Decision, Template},
     installation::Installation,
 };
-use crate::{protocol::AgentName, telemetry::Metrics};
+use crate::{
+    protocol::{AgentName, INJECTED},
+    telemetry::Metrics,
+};
 
 /// Well inside the 10 s that the API server waits for us, so a slow look-up refuses no pod.
 const LOOK_UP_TIME: Duration = Duration::from_secs(4);
@@ -89,7 +92,7 @@ impl Webhook {
     async fn shared_account(&self, pod: &Value, namespace: &str, ours: &str) -> Option<String> {
         let account = inject::service_account(pod);
         let query = ListParams::default()
-            .labels(inject::INJECTED)
+            .labels(INJECTED)
             .fields(&format!(
                 "spec.serviceAccountName={account},status.phase!=Succeeded,status.phase!=Failed"
             ))

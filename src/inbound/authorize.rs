@@ -7,8 +7,8 @@ use crate::{
 };
 
 impl Inbound {
-    /// `policy.allow` and `policy.gateways`. They come before the call is classified, so that a stranger learns
-    /// nothing of the agent's paths.
+    /// `policy.allow` and `policy.gateways`. They come before the call is classified, so that a
+    /// stranger learns nothing of the agent's paths.
     pub(super) async fn allow(&self, call: &mut InboundCall) -> Result<(), Problem> {
         let access = self.access.get();
         // An agent's own side may always look at its calls.

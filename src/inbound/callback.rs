@@ -1,5 +1,5 @@
-//! Takes the result of a call that this agent made. That call granted it, so neither policy nor
-//! capabilities are asked; nothing without a grant comes this way.
+//! Takes the result of a call that this agent made. That call permitted it, so neither policy nor
+//! capabilities are asked; nothing without a permit comes this way.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,7 +8,7 @@ use http::{Method, Response};
 use super::{Inbound, InboundCall, audit::AuditEntry, lookup};
 use crate::{
     protocol::{Code, Problem, excerpt, headers, stateful},
-    store::GrantState,
+    store::PermitState,
     transport::Body,
 };
 
@@ -23,18 +23,18 @@ impl Inbound {
         audit: &mut AuditEntry<'_>,
     ) -> Result<Response<Body>, Problem> {
         if call.method != Method::POST {
-            return Err(self.not_granted(&call));
+            return Err(self.not_permitted(&call));
         }
-        let mut grant =
-            self.store.callback_grant(&call.caller, call.message.as_str(), call.target.as_str());
-        let taken = match grant.take(call.context, call.timeout + LEASE_MARGIN).await? {
-            GrantState::Taken(taken) => taken,
-            GrantState::Missing => return Err(self.not_granted(&call)),
-            GrantState::Spent => {
+        let mut permit =
+            self.store.callback_permit(&call.caller, call.message.as_str(), call.target.as_str());
+        let taken = match permit.take(call.context, call.timeout + LEASE_MARGIN).await? {
+            PermitState::Taken(taken) => taken,
+            PermitState::Missing => return Err(self.not_permitted(&call)),
+            PermitState::Spent => {
                 audit.allowed();
                 return Ok(lookup::replayed(Response::new(Body::empty())));
             }
-            GrantState::Busy => {
+            PermitState::Busy => {
                 let detail = "this callback is being delivered already: try again";
                 return Err(Problem::refusal(Code::ContextLocked, detail));
             }
@@ -50,20 +50,20 @@ impl Inbound {
         self.sign_again(&mut call);
         // In a task, so that an accepted result is recorded as such even if its sender dies.
         let inbound = self.clone();
-        let delivery = self.owned.tasks.spawn(async move {
+        let delivery = self.detached.tasks.spawn(async move {
             let result = match verified {
                 Ok(()) => inbound.deliver_in_time(call).await,
                 Err(problem) => Err(problem),
             };
             let done =
                 result.as_ref().is_ok_and(|answer| !stateful::asks_to_repeat(answer.status()));
-            grant.close(taken, done).await;
+            permit.close(taken, done).await;
             result
         });
         delivery.await.unwrap_or_else(|_| Err(self.stopping()))
     }
 
-    fn not_granted(&self, call: &InboundCall) -> Problem {
+    fn not_permitted(&self, call: &InboundCall) -> Problem {
         let detail = format!(
             "{} asked {} for no callback to {} with this message id: if another replica did, give its replicas one store.redis",
             self.name,

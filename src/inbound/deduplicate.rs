@@ -72,7 +72,7 @@ impl Inbound {
             stateful::take_async_preference(&mut call.headers) && call.payload.bytes().is_some();
         let (reply, replied) = oneshot::channel();
         let waiting = Waiting { reply: Reply::to(reply), is_async, can_poll: false };
-        self.owned.tasks.spawn(self.clone().own(call, entries, waiting));
+        self.detached.tasks.spawn(self.clone().run_detached(call, entries, waiting));
         replied.await.unwrap_or_else(|_| Err(self.stopping()))
     }
 
@@ -81,8 +81,13 @@ impl Inbound {
         matches!(self.store.follow(&key.name, false).await, Ok(Some(_)))
     }
 
-    async fn own(self: Arc<Self>, call: InboundCall, mut entries: Entries, mut waiting: Waiting) {
-        let _shield = self.owned.shield(&call);
+    async fn run_detached(
+        self: Arc<Self>,
+        call: InboundCall,
+        mut entries: Entries,
+        mut waiting: Waiting,
+    ) {
+        let _shield = self.detached.shield(&call);
         if self.is_awaited_plan(&call) {
             // Before delivery, since the agent may execute while it serves the plan.
             self.store.record_plan(call.context).await;
@@ -226,7 +231,7 @@ impl Inbound {
         tokio::select! {
             biased;
             () = reply.caller_left() => {}
-            () = self.owned.interrupt.cancelled() => return Err(self.stopping()),
+            () = self.detached.interrupt.cancelled() => return Err(self.stopping()),
             () = sleep_until(call.deadline) => {}
             () = sleep_until(until) => return Ok(()),
         }
@@ -292,7 +297,7 @@ impl Inbound {
     }
 
     fn count_verdict(&self, verdict: &Result<Verdict, Problem>) {
-        self.owned.warned_of_memory.call_once(|| {
+        self.detached.warned_of_memory.call_once(|| {
             if self.store.id().is_none() {
                 tracing::warn!(
                     "idempotency records are kept in this instance's memory, so another replica or a restart can run a message again: set store.redis"

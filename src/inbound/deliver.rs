@@ -40,7 +40,7 @@ impl Inbound {
         slot.iter_mut().for_each(Slot::answered);
         self.seal_session(&call, response.headers_mut());
         if call.operation.creates {
-            response = self.record_owner(&call, response);
+            response = self.read_answer(&call, response);
         }
         if matches!(call.operation.endpoint, Endpoint::Health | Endpoint::Discovery) {
             describe(&mut response, call.operation.endpoint, &call.active.profile);

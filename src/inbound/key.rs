@@ -33,7 +33,7 @@ pub struct Keys {
 }
 
 impl Inbound {
-    pub(super) async fn identify(&self, call: &mut InboundCall) -> Result<(), Problem> {
+    pub(super) async fn derive_key(&self, call: &mut InboundCall) -> Result<(), Problem> {
         let rules = call.idempotency();
         let keyed = Keyed::of(call, &rules)?;
         if keyed == Keyed::default() && !self.runs_once(call) {
@@ -43,7 +43,7 @@ impl Inbound {
             (std::mem::take(&mut call.operation), rules.key.filter(|_| keyed.by_declared));
         let (request, profile) = (call.request(), &call.active.profile);
         let found =
-            Box::pin(adapters::identify(call.adapter, request, profile, &mut operation, source))
+            Box::pin(adapters::derive_key(call.adapter, request, profile, &mut operation, source))
                 .await;
         call.operation = operation;
         found

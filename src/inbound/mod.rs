@@ -1,6 +1,7 @@
 //! The life of a call that reaches this sidecar from a peer: verify, classify, authorize, hand
 //! back, limit, validate, wait for a slot, de-duplicate, deliver, inspect.
 
+mod answer_reader;
 mod audit;
 mod authorize;
 mod call;
@@ -11,6 +12,7 @@ mod classify;
 mod connection;
 mod deduplicate;
 mod deliver;
+mod detached;
 mod hand_back;
 mod inspect;
 mod key;
@@ -25,7 +27,6 @@ mod run;
 mod session;
 mod slots;
 mod stall;
-mod tasks;
 mod unsettled;
 mod validate;
 mod verify;
@@ -98,7 +99,7 @@ pub struct Inbound {
     answers: Buffers,
     /// A budget apart, since an answer that was inspected is still held while it waits for `answers`.
     inspected: Buffers,
-    owned: tasks::Owned,
+    detached: detached::Detached,
     closed: AtomicBool,
     /// The same, for those that wait. Asking it takes a lock.
     closing: Mutex<CancellationToken>,
@@ -129,7 +130,7 @@ impl Inbound {
             buffers: Buffers::for_peers(&settings.limits),
             answers: capture::budget(&settings.limits),
             inspected: capture::budget(&settings.limits),
-            owned: tasks::Owned::default(),
+            detached: detached::Detached::default(),
             closed: false.into(),
             closing: Mutex::default(),
             name,
@@ -211,9 +212,9 @@ impl Inbound {
         }
         self.limit(&call)?;
         self.validate(&call).await?;
-        self.identify(&mut call).await?;
+        self.derive_key(&mut call).await?;
         audit.allowed();
-        if let Some(ended) = self.owned.would_cancel(&call) {
+        if let Some(ended) = self.detached.would_cancel(&call) {
             return Ok(self.deliver_after(ended, call));
         }
         if self.needs_store(&call) {

@@ -111,7 +111,7 @@ impl Run {
             target: call.target.to_string(),
             timeout: call.timeout,
             deadline: call.deadline,
-            stop: inbound.owned.interrupt.child_token(),
+            stop: inbound.detached.interrupt.child_token(),
             turn_headers: HeaderMap::new(),
             transcript: None,
             keeps_payloads: inbound.settings.replay.payloads && !sensitive,
@@ -186,7 +186,7 @@ impl Run {
             () = self.reply.caller_left(), if !self.runs_on => {}
             () = self.stop.cancelled() => {}
         }
-        Err(match self.stop.is_cancelled() && !inbound.owned.interrupt.is_cancelled() {
+        Err(match self.stop.is_cancelled() && !inbound.detached.interrupt.is_cancelled() {
             true => Problem::new(
                 Code::OutcomeUnknown,
                 "this call was cancelled, and may have run: do not repeat it",

@@ -1,4 +1,4 @@
-//! The calling end of callbacks: granting one with a call, and posting the results that this
+//! The calling end of callbacks: permitting one with a call, and posting the results that this
 //! agent owes. The queue is in the store, so any replica may post any of them.
 
 use std::{sync::Arc, time::Duration};
@@ -44,7 +44,7 @@ const MAKE_WAY_AFTER: Duration = Duration::from_millis(100);
 
 impl Outbound {
     /// Lets the called agent post this call's result, if the call asks for that.
-    pub(super) async fn grant_callback(
+    pub(super) async fn permit_callback(
         &self,
         call: &mut OutboundCall,
         members: &Members<Upstream>,
@@ -57,12 +57,12 @@ impl Outbound {
             );
             return Err(Problem::refusal(Code::BadRequest, detail));
         }
-        let mut grant = self.store.callback_grant(&call.to.agent, call.message.as_str(), target);
+        let mut permit = self.store.callback_permit(&call.to.agent, call.message.as_str(), target);
         if call.extensions.get::<Parent>().is_some_and(|parent| parent.delegation.is_some()) {
             settle_context(call, any_profile(members))?;
-            grant = grant.in_context(call.context.id);
+            permit = permit.in_context(call.context.id);
         }
-        if grant.open().await? { Ok(()) } else { Err(Quota::Keys.exceeded(&self.name)) }
+        if permit.open().await? { Ok(()) } else { Err(Quota::Keys.exceeded(&self.name)) }
     }
 
     /// Posts callbacks as they fall due. After `stop` it posts those that are due once more.

@@ -50,7 +50,7 @@ impl Outbound {
         operation.route(profile, path, target.path());
         let (adapter, _) = adapters::classify(read, profile, &mut operation).await;
         if source.is_some() && operation.has_side_effect(method) {
-            let _ = adapters::identify(adapter, read, profile, &mut operation, source).await;
+            let _ = adapters::derive_key(adapter, read, profile, &mut operation, source).await;
         }
         Ok(BodyKey {
             declared: operation.key.and_then(|key| Some((key.declared?.try_into().ok()?, life))),

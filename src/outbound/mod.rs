@@ -3,6 +3,7 @@
 
 mod answer;
 mod attempts;
+mod bind;
 mod call;
 mod callback;
 mod canary;
@@ -135,7 +136,7 @@ impl Outbound {
             Box::pin(self.end_turn(&counted.call, &mut response)).await;
         }
         counted.answered(&response);
-        classify::word_refusal(&counted.call, Span::end_with(span, response))
+        answer::word_refusal(&counted.call, Span::end_with(span, response))
     }
 
     async fn carry(&self, call: &mut OutboundCall, body: Body) -> Result<Response<Body>, Problem> {
@@ -149,7 +150,7 @@ impl Outbound {
             false => self.send_with_retries(call, members).await?,
         };
         let response = open.until_read(&call.method, response);
-        classify::translate(call, response).await
+        answer::translate(call, response).await
     }
 
     /// All that comes before the first attempt.
@@ -162,11 +163,9 @@ impl Outbound {
         call.payload = self.read_body(call, body).await?;
         classify::classify(call, &members).await;
         self.check_parent(call, &members)?;
-        self.follow_owner(call, &members).await;
-        classify::follow_session(call, &members)?;
+        self.bind(call, &members).await?;
         if call.keeps_state {
-            Box::pin(self.join_session(call, &members)).await;
-            Box::pin(self.grant_callback(call, &members)).await?;
+            Box::pin(self.permit_callback(call, &members)).await?;
         }
         Ok(members)
     }

@@ -42,9 +42,20 @@ pub use traceparent::Traceparent;
 /// The protocol version that this build speaks.
 pub const VERSION: &str = "1.3";
 
+/// On Kubernetes, the name of the sidecar's container.
+pub const CONTAINER: &str = "agent-reach";
+
+/// The label on every pod that has a sidecar, which NetworkPolicies and monitors select.
+pub const INJECTED: &str = "agent-reach.io/injected";
+
 /// Seconds since the Unix epoch, as signatures and stored records count time.
 pub fn unix_seconds(time: std::time::SystemTime) -> u64 {
     time.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}
+
+/// Milliseconds since the Unix epoch.
+pub fn now_ms() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
 }
 
 /// Some editors and runtimes begin UTF-8 with a byte order mark.

@@ -9,12 +9,12 @@ use tokio::time::Instant;
 use super::{
     Answer, Callback, Quota, Reservation, Store, StoreError, Turn,
     batch::{Batch, Op, Replies, Slot, Test},
-    digest, encode, millis, now_ms,
+    digest, encode, millis,
     record::{CallReads, CallState, Details, LEASE, RECORD, Record, RecordKey, RecordState},
     reservation::{Held, HeldRecord},
     session_state::TurnReads,
 };
-use crate::protocol::{ContextId, SessionId};
+use crate::protocol::{ContextId, SessionId, now_ms};
 
 /// Added to a deadline, so that an answer that comes just in time is also recorded in time.
 const DEADLINE_MARGIN: Duration = Duration::from_secs(1);

@@ -1,4 +1,4 @@
-//! Both ends of a callback: the called agent's queue, and the calling agent's grant.
+//! Both ends of a callback: the called agent's queue, and the calling agent's permit.
 //!
 //! A callback is queued together with its idempotency record, due at the call's deadline, and brought forward
 //! when the call ends. So the caller hears even of a call whose instance died.
@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     CallState, Quota, Store, StoreError,
     batch::{Batch, Op, Replies, Test},
-    digest, encode, millis, now_ms,
+    digest, encode, millis,
     quota::{tally, untally},
 };
-use crate::protocol::{AgentName, ContextId, Idempotency};
+use crate::protocol::{AgentName, ContextId, Idempotency, now_ms};
 
 /// Past this many waiting callbacks, to one caller or in all, new ones are refused.
 const MOST_FOR_ONE: u64 = 10_000;
@@ -53,14 +53,14 @@ pub struct Due {
 
 /// The right of one agent to post one call's result to one path.
 #[derive(Clone)]
-pub struct Grant {
+pub struct Permit {
     store: Store,
     name: String,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum GrantState {
-    /// It is now this instance's to deliver. The value is for [`Grant::close`].
+pub enum PermitState {
+    /// It is now this instance's to deliver. The value is for [`Permit::close`].
     Taken(Bytes),
     /// Another delivery is under way.
     Busy,
@@ -157,8 +157,8 @@ impl Store {
     }
 
     /// Names the callback that `callee` may make to `target` for one of this agent's calls.
-    pub fn callback_grant(&self, callee: &AgentName, message_id: &str, target: &str) -> Grant {
-        Grant { store: self.clone(), name: digest(&[callee.as_str(), message_id, target]) }
+    pub fn callback_permit(&self, callee: &AgentName, message_id: &str, target: &str) -> Permit {
+        Permit { store: self.clone(), name: digest(&[callee.as_str(), message_id, target]) }
     }
 
     /// The tests that one more callback may wait for this caller.
@@ -212,7 +212,7 @@ impl Store {
     }
 }
 
-impl Grant {
+impl Permit {
     /// For a call with a subject. Another subject's may have the same message id, and a callback
     /// names no subject, so their contexts tell them apart.
     pub fn in_context(&self, context: ContextId) -> Self {
@@ -235,20 +235,20 @@ impl Grant {
         Ok(guards.iter().all(|guard| replies.passed(*guard)))
     }
 
-    /// Keeps other deliveries off for `lease`, or until [`Self::close`]. If there is a grant for
+    /// Keeps other deliveries off for `lease`, or until [`Self::close`]. If there is a permit for
     /// `context` alone, this becomes that one.
     pub async fn take(
         &mut self,
         context: ContextId,
         lease: Duration,
-    ) -> Result<GrantState, StoreError> {
+    ) -> Result<PermitState, StoreError> {
         let (narrow, mut batch) = (self.in_context(context), Batch::default());
         let of_narrow = narrow.take_in(&mut batch, lease);
         let (_, of_own) =
             batch.when([(narrow.key(), Test::Absent)], |batch| self.take_in(batch, lease));
         let replies = self.store.run(batch).await?;
         Ok(match of_narrow(&replies) {
-            GrantState::Missing => of_own(&replies),
+            PermitState::Missing => of_own(&replies),
             state => {
                 *self = narrow;
                 state
@@ -261,7 +261,7 @@ impl Grant {
         &self,
         batch: &mut Batch,
         lease: Duration,
-    ) -> impl Fn(&Replies) -> GrantState + use<> {
+    ) -> impl Fn(&Replies) -> PermitState + use<> {
         let tests = [
             (self.key(), Test::Present),
             (self.key(), Test::Differs(SPENT)),
@@ -272,14 +272,14 @@ impl Grant {
             batch.add(self.key(), Op::Get)
         });
         move |replies: &Replies| match guards.iter().position(|guard| !replies.passed(*guard)) {
-            Some(0) => GrantState::Missing,
-            Some(1) => GrantState::Spent,
-            Some(_) => GrantState::Busy,
-            None => GrantState::Taken(replies.value(open).cloned().unwrap_or_default()),
+            Some(0) => PermitState::Missing,
+            Some(1) => PermitState::Spent,
+            Some(_) => PermitState::Busy,
+            None => PermitState::Taken(replies.value(open).cloned().unwrap_or_default()),
         }
     }
 
-    /// Ends a delivery. Only one that the agent accepted uses the grant up.
+    /// Ends a delivery. Only one that the agent accepted uses the permit up.
     pub async fn close(&self, taken: Bytes, accepted: bool) {
         let mut batch = Batch { durable: accepted, ..Batch::default() };
         batch.add(self.busy_key(), Op::Delete);
@@ -292,6 +292,7 @@ impl Grant {
     }
 
     fn key(&self) -> String {
+        // Format 1 stores it under this name.
         self.store.key("grant", &self.name)
     }
 

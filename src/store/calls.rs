@@ -8,9 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::{
     Store, StoreError,
     batch::{Batch, Op},
-    decode, encode, millis, now_ms,
+    decode, encode, millis,
 };
-use crate::telemetry::{CallRecord, Records};
+use crate::{
+    protocol::now_ms,
+    telemetry::{CallRecord, Records},
+};
 
 /// A list takes the records of this long, and lives for [`LIFE`] after its last.
 const PERIOD: Duration = Duration::from_secs(300);

@@ -8,9 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::{
     Store, StoreError,
     batch::{Batch, Op},
-    encode, millis, now_ms,
+    encode, millis,
 };
-use crate::telemetry::{Records, Traffic};
+use crate::{
+    protocol::now_ms,
+    telemetry::{Records, Traffic},
+};
 
 /// The console's longest window, and a little more.
 const LIFE: Duration = Duration::from_secs(330);

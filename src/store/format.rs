@@ -52,10 +52,6 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     (stored.format == FORMAT).then_some(stored.record)
 }
 
-pub fn now_ms() -> u64 {
-    millis(std::time::UNIX_EPOCH.elapsed().unwrap_or_default())
-}
-
 pub fn millis(time: Duration) -> u64 {
     u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }

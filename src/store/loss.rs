@@ -25,11 +25,11 @@ use tokio::{sync::watch, time::Instant};
 use super::{
     Store, StoreError,
     batch::{Batch, Op, Replies, Slot, Test},
-    decode, encode, millis, now_ms,
+    decode, encode, millis,
 };
 use crate::{
     config::{OnLoss, StoreSettings},
-    protocol::ContextId,
+    protocol::{ContextId, now_ms},
 };
 
 const DAY: Duration = Duration::from_secs(24 * 3600);

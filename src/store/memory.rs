@@ -17,9 +17,11 @@ use tokio::time::Instant;
 use super::{
     StoreError,
     batch::{Backend, Batch, Op, Replies, Reply, Test},
-    now_ms,
 };
-use crate::transport::{self, FREE};
+use crate::{
+    protocol::now_ms,
+    transport::{self, FREE},
+};
 
 /// What the maps and the allocator add to a key, and to an item of a list or set.
 const KEY_OVERHEAD: usize = 256;

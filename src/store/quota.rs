@@ -11,10 +11,10 @@ use bytes::Bytes;
 use super::{
     Store,
     batch::{Batch, Op, Test},
-    millis, now_ms,
+    millis,
     record::DAY,
 };
-use crate::protocol::{AgentName, Code, Idempotency, Problem};
+use crate::protocol::{AgentName, Code, Idempotency, Problem, now_ms};
 
 /// Records are counted together by when they expire, in this many steps to a lifetime.
 const STEPS: u64 = 64;

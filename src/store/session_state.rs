@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::{
     Store, StoreError,
     batch::{Batch, Op, Replies, Slot, Test},
-    encode, millis, now_ms,
+    encode, millis,
 };
-use crate::protocol::{ContextId, SessionId, session::SessionChanges};
+use crate::protocol::{ContextId, SessionId, now_ms, session::SessionChanges};
 
 /// The keys that last as long as their session.
 const OPENING: &str = "opening";

@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use super::{
     Store, StoreError,
     batch::{Batch, Op, Test},
-    decode, digest, encode, millis, now_ms,
+    decode, digest, encode, millis,
     session_state::{SessionKey, TurnReads},
 };
 use crate::{
     config::SessionSettings,
-    protocol::{ContextId, Intent, MessageId, SessionId},
+    protocol::{ContextId, Intent, MessageId, SessionId, now_ms},
 };
 
 /// More than are shown, since turns may end in another order than they began.

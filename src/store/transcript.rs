@@ -10,9 +10,8 @@ use super::{
     batch::{Batch, Op, Test},
     decode, digest, encode,
     mask::{self, MASK},
-    now_ms,
 };
-use crate::protocol::{SessionId, headers::is_secret};
+use crate::protocol::{SessionId, headers::is_secret, now_ms};
 
 const KEPT_TURNS: usize = 500;
 

@@ -8,10 +8,10 @@ use bytes::Bytes;
 use super::{
     Store, StoreError,
     batch::{Batch, Op, Test},
-    digest, encode, now_ms,
+    digest, encode,
     record::{DAY, Details, LEASE, RECORD, Record, RecordState},
 };
-use crate::protocol::Idempotency;
+use crate::protocol::{Idempotency, now_ms};
 
 /// Twice the calls that may be open at one instance by default. Past it the oldest are not listed.
 const MOST_INDEXED: usize = 20_000;

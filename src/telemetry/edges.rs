@@ -4,12 +4,12 @@
 use std::{
     collections::BTreeMap,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
-    time::{Duration, UNIX_EPOCH},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{AgentName, Code, Problem, TraceId};
+use crate::protocol::{AgentName, Code, Problem, TraceId, now_ms};
 
 /// nginx's status for a caller that left before the answer.
 pub const CALLER_LEFT: u16 = 499;
@@ -191,7 +191,7 @@ impl Edge {
         self.refused += u64::from(!failed);
         let (code, deferred) = (code.map(Code::as_str), matches!(peer, Peer::Caller(_)));
         let (detail, path) = (problem.map(|problem| cut(&problem.detail)), cut(call.path));
-        let last_seen_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let last_seen_ms = now_ms();
         if let Some(cause) = self.cause((status, code, deferred), detail.unwrap_or(path)) {
             (cause.calls, cause.last_seen_ms) = (cause.calls + 1, last_seen_ms);
         } else if self.causes.len() < MOST_CAUSES {

@@ -12,11 +12,12 @@ use tokio::{
 };
 
 use super::{Exit, Failure, Local, local::is_named, parse_url};
-use crate::config::ListenSettings;
+use crate::{
+    config::ListenSettings,
+    protocol::{CONTAINER, INJECTED},
+};
 
-const SIDECARS: &str = "agent-reach.io/injected";
 const CONTROL: &str = "app.kubernetes.io/part-of=agent-reach,app.kubernetes.io/component=control";
-const CONTAINER: &str = "agent-reach";
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -44,7 +45,7 @@ pub struct Pod {
 impl Cluster {
     /// In every namespace, or of one agent. The ready ones come first.
     pub async fn sidecars(&self, agent: Option<&str>) -> Result<Vec<Pod>, Failure> {
-        let mut pods = self.pods(SIDECARS).await?;
+        let mut pods = self.pods(INJECTED).await?;
         let Some(agent) = agent else { return Ok(pods) };
         pods.retain(|pod| is_named(&pod.agent, agent));
         let fault = match &pods[..] {

@@ -2,7 +2,7 @@
 //! capability, and the body says which one a call is.
 
 mod classify;
-mod client;
+pub mod client;
 mod endpoint;
 mod lister;
 mod listing;

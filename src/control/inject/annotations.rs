@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::{
-    pod::{CONTAINER, EXPOSED, items, tcp_ports},
+    pod::{EXPOSED, items, tcp_ports},
     resources::{Resources, memory_budget},
     template::Template,
 };
 use crate::{
     config::{self, Settings},
-    protocol::{AgentName, excerpt},
+    protocol::{AgentName, CONTAINER, excerpt},
 };
 
 const PREFIX: &str = "agent-reach.io/";

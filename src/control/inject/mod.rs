@@ -24,10 +24,9 @@ use self::{
 };
 pub use self::{
     manifests::inject_manifests,
-    pod::{CONTAINER, INJECTED},
     template::{SidecarArgs, Template},
 };
-use crate::protocol::{AgentName, excerpt};
+use crate::protocol::{AgentName, CONTAINER, INJECTED, excerpt};
 
 /// What an agent keeps for its own shutdown after the longest drain: Kubernetes's usual period.
 const SHUTDOWN_SECONDS: u64 = 30;

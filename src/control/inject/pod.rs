@@ -2,12 +2,8 @@
 
 use serde_json::Value;
 
-/// The sidecar's container.
-pub const CONTAINER: &str = "agent-reach";
 /// The label that opts a pod or a namespace in, or a pod out.
 pub const INJECT: &str = "agent-reach.io/inject";
-/// The label on every pod that has a sidecar, which NetworkPolicies and monitors select.
-pub const INJECTED: &str = "agent-reach.io/injected";
 /// The label that leaves a pod's own ports open.
 pub const EXPOSED: &str = "agent-reach.io/exposed";
 /// The annotation that carries the issuer's roots, so that no namespace needs a ConfigMap of ours.

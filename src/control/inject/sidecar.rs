@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 
 use super::{
     annotations::Choices,
-    pod::{CONTAINER, ISSUER_ROOTS},
+    pod::ISSUER_ROOTS,
     template::{IDENTITY_FOLDER, Template},
 };
-use crate::control::issuer::AUDIENCE;
+use crate::{control::issuer::AUDIENCE, protocol::CONTAINER};
 
 pub const IDENTITY_VOLUME: &str = "agent-reach-identity";
 const PROFILE_VOLUME: &str = "agent-reach-profile";

@@ -12,7 +12,10 @@ use super::{
     NO_REDIS, Operator,
     registry_keys::{PREFIX, RegistryKeys, outlives_sidecar},
 };
-use crate::store::{KEYS_PAGE, Scan, StoredKey, now_ms};
+use crate::{
+    protocol::now_ms,
+    store::{KEYS_PAGE, Scan, StoredKey},
+};
 
 const FORMAT: u32 = 1;
 

@@ -17,8 +17,8 @@ use crate::{
         sidecars::Sidecars,
     },
     identity::random_secret,
-    protocol::unix_seconds,
-    store::{KEYS_PAGE, Keyspace, Scan, StoredKey, now_ms},
+    protocol::{now_ms, unix_seconds},
+    store::{KEYS_PAGE, Keyspace, Scan, StoredKey},
 };
 
 /// If this command dies, the issuer lets the agents back in after this long.

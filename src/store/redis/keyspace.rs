@@ -16,7 +16,8 @@ use super::{
 };
 use crate::{
     config::{RedisLogin, StoreSettings},
-    store::{millis, now_ms},
+    protocol::now_ms,
+    store::millis,
 };
 
 const PREFIX: &str = "agent-reach:{";

@@ -9,9 +9,12 @@ use bytes::Bytes;
 use redis::{Cmd, Script, Value};
 use tokio::time::Instant;
 
-use crate::store::{
-    batch::{Batch, Op, Replies, Reply, Test},
-    millis, now_ms,
+use crate::{
+    protocol::now_ms,
+    store::{
+        batch::{Batch, Op, Replies, Reply, Test},
+        millis,
+    },
 };
 
 const SOURCE: &str = include_str!("batch.lua");

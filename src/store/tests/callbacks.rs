@@ -1,10 +1,10 @@
-//! The queue of callbacks, and the grants that let them in.
+//! The queue of callbacks, and the permits that let them in.
 
 use super::*;
 
 on_both! {
     a_callback_is_sent_by_one_replica_at_a_time,
-    a_grant_is_for_one_callee_one_path_and_one_acceptance,
+    a_permit_is_for_one_callee_one_path_and_one_acceptance,
 }
 
 async fn a_callback_is_sent_by_one_replica_at_a_time(store: Store) {
@@ -39,21 +39,23 @@ async fn a_callback_is_sent_by_one_replica_at_a_time(store: Store) {
     assert_eq!(store.due_callbacks(9).await.unwrap(), (false, vec![]));
 }
 
-async fn a_grant_is_for_one_callee_one_path_and_one_acceptance(store: Store) {
-    let named = || store.callback_grant(&agent("bank"), "m", "/done");
-    let (mut grant, context) = (named(), ContextId::generate());
-    assert!(grant.open().await.unwrap());
+async fn a_permit_is_for_one_callee_one_path_and_one_acceptance(store: Store) {
+    let named = || store.callback_permit(&agent("bank"), "m", "/done");
+    let (mut permit, context) = (named(), ContextId::generate());
+    assert!(permit.open().await.unwrap());
     for (callee, id, path) in [("thief", "m", "/done"), ("bank", "n", "/done"), ("bank", "m", "/")]
     {
-        let mut other = store.callback_grant(&agent(callee), id, path);
-        assert_eq!(other.take(context, MINUTE).await.unwrap(), GrantState::Missing);
+        let mut other = store.callback_permit(&agent(callee), id, path);
+        assert_eq!(other.take(context, MINUTE).await.unwrap(), PermitState::Missing);
     }
     for accepted in [false, true] {
-        let GrantState::Taken(taken) = grant.take(context, MINUTE).await.unwrap() else { panic!() };
-        assert_eq!(grant.take(context, MINUTE).await.unwrap(), GrantState::Busy);
-        grant.close(taken, accepted).await;
+        let PermitState::Taken(taken) = permit.take(context, MINUTE).await.unwrap() else {
+            panic!()
+        };
+        assert_eq!(permit.take(context, MINUTE).await.unwrap(), PermitState::Busy);
+        permit.close(taken, accepted).await;
     }
-    assert_eq!(grant.take(context, MINUTE).await.unwrap(), GrantState::Spent);
+    assert_eq!(permit.take(context, MINUTE).await.unwrap(), PermitState::Spent);
 
     let subjects = [(); 2].map(|()| ContextId::generate());
     for context in subjects {
@@ -61,9 +63,11 @@ async fn a_grant_is_for_one_callee_one_path_and_one_acceptance(store: Store) {
     }
     named().open().await.unwrap();
     for context in subjects.into_iter().chain([context]) {
-        let mut grant = named();
-        let GrantState::Taken(taken) = grant.take(context, MINUTE).await.unwrap() else { panic!() };
-        grant.close(taken, true).await;
-        assert_eq!(named().take(context, MINUTE).await.unwrap(), GrantState::Spent);
+        let mut permit = named();
+        let PermitState::Taken(taken) = permit.take(context, MINUTE).await.unwrap() else {
+            panic!()
+        };
+        permit.close(taken, true).await;
+        assert_eq!(named().take(context, MINUTE).await.unwrap(), PermitState::Spent);
     }
 }

@@ -63,7 +63,7 @@ async fn past_a_quota_only_new_keys_and_sessions_are_refused(store: Store) {
     assert_eq!(store.usage().await.unwrap().near_quota(), Some(Quota::Keys));
     let resent_with_new_id = Entry { role: Role::Preliminary { yields: true }, ..call("e") };
     assert_eq!(over(resent_with_new_id).await, None);
-    assert!(!store.callback_grant(&agent("bank"), "m", "/done").open().await.unwrap());
+    assert!(!store.callback_permit(&agent("bank"), "m", "/done").open().await.unwrap());
 
     let elsewhere = || {
         let session = turn("3").session.map(|(_, turn)| ("other".parse().unwrap(), turn));

@@ -25,7 +25,7 @@ use crate::{
     transport::Body,
 };
 
-pub struct Owned {
+pub struct Detached {
     pub tasks: TaskTracker,
     /// The process is about to end, so what still runs will never be answered.
     pub interrupt: CancellationToken,
@@ -45,12 +45,12 @@ struct Shielded {
 
 /// Keeps its client from cancelling a call, until this is dropped.
 pub struct Shield<'o> {
-    owned: &'o Owned,
+    detached: &'o Detached,
     name: ContextId,
     _ended: DropGuard,
 }
 
-impl Default for Owned {
+impl Default for Detached {
     fn default() -> Self {
         let tasks = TaskTracker::new();
         // A closed tracker still takes tasks; closing only lets `wait` return when none is left.
@@ -60,14 +60,14 @@ impl Default for Owned {
     }
 }
 
-impl Owned {
+impl Detached {
     pub fn shield(&self, call: &InboundCall) -> Option<Shield<'_>> {
         call.operation.key.as_ref().and(call.operation.tool.as_ref())?;
         let request_id = call.operation.request_id.as_ref()?.get().to_owned();
         let (name, ended) = (ContextId::generate(), CancellationToken::new());
         let shielded = Shielded { session: session(call), request_id, ended: ended.clone() };
         self.shielded.lock().insert(name, shielded);
-        Some(Shield { owned: self, name, _ended: ended.drop_guard() })
+        Some(Shield { detached: self, name, _ended: ended.drop_guard() })
     }
 
     /// The ends of the shielded calls that `call` would cancel, if there are any.
@@ -87,7 +87,7 @@ impl Owned {
 
 impl Drop for Shield<'_> {
     fn drop(&mut self) {
-        self.owned.shielded.lock().remove(&self.name);
+        self.detached.shielded.lock().remove(&self.name);
     }
 }
 
@@ -110,7 +110,7 @@ impl Inbound {
         let inbound = self.clone();
         tokio::spawn(async move {
             join_all(ended.iter().map(CancellationToken::cancelled)).await;
-            let _turn = inbound.owned.releasing.lock().await;
+            let _turn = inbound.detached.releasing.lock().await;
             call.deadline = Instant::now() + call.timeout;
             // Nobody is left to hear how it went.
             drop(inbound.deliver_in_time(call).await);
@@ -120,13 +120,13 @@ impl Inbound {
 
     /// Waits until every outcome is in the store.
     pub async fn recorded(&self) {
-        self.owned.tasks.wait().await;
+        self.detached.tasks.wait().await;
         self.store.flushed().await;
     }
 
     /// Cancels the calls that still run, so that their duplicates need not wait for their leases.
     pub fn interrupt(&self) {
-        self.owned.interrupt.cancel();
+        self.detached.interrupt.cancel();
     }
 
     pub(super) fn stopping(&self) -> Problem {
