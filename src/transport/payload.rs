@@ -141,9 +141,6 @@ impl Buffers {
                 }
             };
             let size = buffer.len() + data.len();
-            if buffer.is_empty() && size <= FREE.min(self.largest) && body.is_end_stream() {
-                return Ok(data.into());
-            }
             if size > self.largest {
                 let read = [charged(buffer, share), data].map(|data| Ok(Frame::data(data)));
                 return self.stream(Body::wrap(StreamBody::new(
@@ -152,6 +149,9 @@ impl Buffers {
             }
             if size > FREE && reserved_until.is_none() {
                 Box::pin(self.make_room(&mut share, party, size)).await?;
+            }
+            if buffer.is_empty() && body.is_end_stream() {
+                return Ok(holding(data, share).into());
             }
             // Pages that are not yet written take no memory.
             buffer.reserve_exact(declared.saturating_sub(buffer.len()));
@@ -216,20 +216,26 @@ fn unreadable(error: super::BoxError) -> Problem {
 
 /// Bytes whose room stays taken for as long as they live.
 pub fn charged(mut buffer: Vec<u8>, share: Option<Share>) -> Bytes {
-    let Some(mut share) = share.filter(|_| buffer.len() > FREE) else { return buffer.into() };
-    buffer.shrink_to_fit();
-    share.shrink(buffer.len());
-    Bytes::from_owner(Charged { buffer, _share: share })
+    if buffer.len() > FREE {
+        buffer.shrink_to_fit();
+    }
+    holding(buffer.into(), share)
+}
+
+fn holding(bytes: Bytes, share: Option<Share>) -> Bytes {
+    let Some(mut share) = share.filter(|_| bytes.len() > FREE) else { return bytes };
+    share.shrink(bytes.len());
+    Bytes::from_owner(Charged { bytes, _share: share })
 }
 
 struct Charged {
-    buffer: Vec<u8>,
+    bytes: Bytes,
     _share: Share,
 }
 
 impl AsRef<[u8]> for Charged {
     fn as_ref(&self) -> &[u8] {
-        &self.buffer
+        &self.bytes
     }
 }
 
@@ -280,6 +286,15 @@ mod tests {
         );
         let declared = Bytes::from(vec![0; 301 << 10]).into();
         assert_eq!(buffers.read(declared, "a").await.err().unwrap().code, Code::TooLarge);
+    }
+
+    #[tokio::test]
+    async fn a_body_that_comes_in_one_piece_is_not_copied() {
+        for size in [1, FREE, FREE + 1, 100 << 10] {
+            let piece = Bytes::from(vec![0; size]);
+            let payload = buffers().read(piece.clone().into(), "a").await.unwrap();
+            assert_eq!(payload.bytes().unwrap().as_ptr_range(), piece.as_ptr_range());
+        }
     }
 
     #[tokio::test(start_paused = true)]

@@ -26,7 +26,10 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, STREAM_WINDOW, STREAMS, Window, pump};
+use super::{
+    CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, LARGEST_FRAME, STREAM_WINDOW, STREAMS, Window,
+    pump,
+};
 use crate::{
     config::Limits,
     protocol::headers,
@@ -86,6 +89,7 @@ impl Link {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .initial_max_send_streams(STREAMS as usize)
             .max_send_buffer_size(STREAM_WINDOW as usize)
+            .max_frame_size(LARGEST_FRAME)
             .max_header_list_size(header_ceiling(limits))
             .max_concurrent_reset_streams(STREAMS as usize)
             .max_local_error_reset_streams(Some(ERROR_RESETS))

@@ -34,13 +34,16 @@ const STREAMS: u32 = 1000;
 /// h2 counts over the link's whole life, and counts every frame that comes late for a call that
 /// was given up. So its default of 1,024 would end a sound link, and every call on it, after one
 /// burst of time-outs. This allows for a whole window of late frames on every stream.
-const ERROR_RESETS: usize = STREAMS as usize * (STREAM_WINDOW as usize / ONE_FRAME);
+const ERROR_RESETS: usize = STREAMS as usize * (STREAM_WINDOW as usize / DEFAULT_FRAME);
 
 /// A peer that leaves a ping unanswered for this long is gone, and its streams end.
 const GONE_AFTER: Duration = Duration::from_secs(20);
 
-/// A body's end is queued without waiting for room, if it is no longer than this.
-const ONE_FRAME: usize = 16 << 10;
+/// A body that fits one frame is not copied to be put together, and is cheaper to frame.
+const LARGEST_FRAME: u32 = 128 << 10;
+
+/// HTTP/2's own size. A body's end that is no longer is queued without waiting for room.
+const DEFAULT_FRAME: usize = 16 << 10;
 
 /// The window of a link's streams, which follows the memory that is left.
 struct Window(u32);
@@ -95,7 +98,7 @@ fn poll_pump(
             return stream.poll_reset(cx).map(|reason| Err(h2::Error::from(reason?).into()));
         };
         match frame.transpose()?.map(http_body::Frame::into_data) {
-            Some(Ok(data)) if data.len() <= ONE_FRAME && body.is_end_stream() => {
+            Some(Ok(data)) if data.len() <= DEFAULT_FRAME && body.is_end_stream() => {
                 return Poll::Ready(Ok(stream.send_data(data, true)?));
             }
             Some(Ok(data)) => *waiting = Some(data).filter(|data| !data.is_empty()),

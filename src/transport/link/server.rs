@@ -22,7 +22,10 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, STREAM_WINDOW, STREAMS, Window, pump};
+use super::{
+    CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, LARGEST_FRAME, STREAM_WINDOW, STREAMS, Window,
+    pump,
+};
 use crate::{
     config::Limits,
     transport::{Body, batch::Batched, boxed, header_ceiling},
@@ -49,6 +52,7 @@ where
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_send_buffer_size(STREAM_WINDOW as usize)
+            .max_frame_size(LARGEST_FRAME)
             .max_header_list_size(header_ceiling(limits))
             .max_concurrent_streams(2 * STREAMS)
             // Callers that give up together reset many streams at once. That must not end the link.
