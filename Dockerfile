@@ -9,8 +9,8 @@ COPY scripts/install.sh scripts/
 RUN scripts/install.sh cc protoc
 COPY . .
 ARG PROFILE=release
-RUN RUSTFLAGS=-Cprofile-use=/src/benches/reach.profdata \
-    cargo install --locked --path . --profile "${PROFILE}" --config benches/tuned.toml --root /out \
+RUN cargo install --locked --path . --profile "${PROFILE}" --config benches/tuned.toml --root /out \
+    --config "target.'cfg(all())'.rustflags=['-Cprofile-use=/src/benches/reach.profdata']" \
     && strip /out/bin/reach
 
 FROM ${BASE_IMAGE}

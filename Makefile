@@ -14,9 +14,10 @@ export RUST_TEST_THREADS ?= 4
 .PHONY: build demo test conformance test-upgrade test-cluster test-cluster-tools lint audit bench chaos test-load tune
 
 # Slow to build and fastest to run: optimised as a whole, and guided by what `make tune` recorded.
+# RUSTFLAGS or build.rustflags would not be joined with the flags of benches/tuned.toml.
 build:
 	@$(INSTALL)
-	cargo build $(TUNED) --config "build.rustflags=['-Cprofile-use=$(CURDIR)/benches/reach.profdata']"
+	cargo build $(TUNED) --config "target.'cfg(all())'.rustflags=['-Cprofile-use=$(CURDIR)/benches/reach.profdata']"
 
 # A debug build, which is ready in a fraction of the time.
 demo:
