@@ -1,31 +1,51 @@
 """CPU per call of this binary against the one that --baseline names
 
-1 KiB each way, with 64 connections. CPU is for both sidecars. Build both binaries in the same way.
+Both carry load at the same time and on the same core, so that the machine's noise falls on both
+alike. That shows a difference of 1%. CPU is for both sidecars. Build both binaries in the same way.
 """
 
+import statistics
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from ..load import drive, start_agent, warm_up
+from ..load import CONNECTIONS, KIB, Route, drive, start_agent
 from ..mesh import Mesh
-from ..report import compare, medians
+from ..report import Figures, percentile, show
 from ..rig import Rig
 from ..store import start_redis
 
-CALLS = {"Plain": (), "Keyed": ("Agent-Reach-Intent: execute",)}
+# The size each way, the connections, and the headers.
+CALLS = {
+    "1 KiB": (KIB, CONNECTIONS, ()),
+    "1 KiB, keyed": (KIB, CONNECTIONS, ("Agent-Reach-Intent: execute",)),
+    "64 KiB": (64 * KIB, 16, ()),
+}
 
 
 def run(rig: Rig) -> None:
-    agent, redis = start_agent(rig).port, start_redis(rig)
-    store = {"store": {"redis": f"redis://127.0.0.1:{redis}"}}
-    binaries = {"binary": rig.options.binary, "baseline": rig.options.baseline}
-    pairs = {
-        name: Mesh(rig, binary=binary).pair(agent, settings=store)
-        for name, binary in binaries.items()
+    table = {}
+    for kind, (size, connections, headers) in CALLS.items():
+        with Rig(rig.options) as own:
+            routes = []
+            for binary in (own.options.binary, own.options.baseline):
+                store = {"store": {"redis": f"redis://127.0.0.1:{start_redis(own)}"}}
+                pair = Mesh(own, binary=binary).pair(start_agent(own, size).port, settings=store)
+                routes.append(replace(pair, headers=headers))
+            table[kind] = side_by_side(own, routes, size, connections)
+    show(table)
+
+
+def side_by_side(rig: Rig, routes: Sequence[Route], size: int, connections: int) -> Figures:
+    def cost(route: Route) -> float:
+        return drive(rig, route, size=size, connections=connections).cost()["CPU µs per call"]
+
+    with ThreadPoolExecutor(len(routes)) as threads:
+        _warm_up, *rounds = (list(threads.map(cost, routes)) for _ in range(rig.options.rounds + 1))
+    percents = [100 * (new / old - 1) for new, old in rounds]
+    return {
+        "CPU µs, baseline": statistics.median(old for _, old in rounds),
+        "change %": statistics.median(percents),
+        "first quartile": percentile(percents, 25),
+        "third quartile": percentile(percents, 75),
     }
-    for kind, headers in CALLS.items():
-        routes = {name: replace(route, headers=headers) for name, route in pairs.items()}
-        for route in routes.values():
-            warm_up(rig, route)
-        print(f"\n### {kind}")
-        table = medians(rig.options, routes, lambda one: drive(rig, one).cost() | one.memory())
-        compare(table, "CPU µs per call")
