@@ -20,6 +20,17 @@ EXECUTE = "Agent-Reach-Intent: execute"
 ASYNC = "Prefer: respond-async"
 
 
+def modest_socket() -> socket.socket:
+    """With their usual buffers, so many sockets would use up the memory that the kernel allows TCP.
+
+    It would then drop segments all over the machine, and calls would stall for minutes.
+    """
+    made = socket.socket()
+    for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+        made.setsockopt(socket.SOL_SOCKET, buffer, 64 * KIB)
+    return made
+
+
 @dataclass
 class Crowd:
     # The local ports of the caller that sends most of it, and of 16 that call one slow agent.
@@ -127,11 +138,8 @@ class Crowd:
     async def exchange(self, kind: str, port: int, pieces: Sequence[bytes], hold: bool) -> None:
         """With `hold`, an answer of 200 is left open and unread."""
         loop = asyncio.get_running_loop()
-        with socket.socket() as link:
+        with modest_socket() as link:
             link.setblocking(False)
-            # Or the buffers of so many sockets would use up the memory that the kernel allows TCP.
-            for buffer in (socket.SO_SNDBUF, socket.SO_RCVBUF):
-                link.setsockopt(socket.SOL_SOCKET, buffer, 64 * KIB)
             try:
                 await loop.sock_connect(link, ("127.0.0.1", port))
                 for piece in pieces:

@@ -1,4 +1,5 @@
-// The agent of the `crowd` scenario: `crowd_agent.js PORT`. The last part of a path says how to answer.
+// The agent of the `crowd` scenario: `crowd_agent.js FD`, where FD is a bound socket.
+// The last part of a path says how to answer.
 // It counts the calls that it gets more than once, by their message ids.
 
 const http = require("node:http");
@@ -43,4 +44,4 @@ const server = http.createServer((request, response) => {
   request.on("end", () => answer(response)).resume();
 });
 server.requestTimeout = 0;
-server.listen({ port: Number(process.argv[2]), host: "127.0.0.1", backlog: 4096 });
+server.listen({ fd: Number(process.argv[2]), backlog: 4096 });

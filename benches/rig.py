@@ -102,7 +102,9 @@ class Rig(ExitStack):
         text = (Path(__file__).parent / "peers" / template).read_text()
         return self.write(template, Template(text).substitute(values, dir=self.dir))
 
-    def spawn(self, *command: object, cpus: Sequence[int] = OTHER_CPUS) -> Process:
+    def spawn(
+        self, *command: object, cpus: Sequence[int] = OTHER_CPUS, pass_fds: Sequence[int] = ()
+    ) -> Process:
         program = which(str(command[0]))
         log = self.dir / "logs" / f"{next(self.serials)}-{Path(program).name}.log"
         pinned = ["taskset", "-c", ",".join(map(str, cpus)), program, *map(str, command[1:])]
@@ -113,6 +115,7 @@ class Rig(ExitStack):
                 env={"PATH": PATH},
                 stdout=self.log_reader.stdin,
                 stderr=errors,
+                pass_fds=pass_fds,
             )
         process = Process(child, log)
         self.callback(process.kill)

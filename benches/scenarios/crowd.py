@@ -6,13 +6,14 @@ The run fails if a promise of docs/load.md does not hold.
 """
 
 import signal
+import socket
 import time
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from ..crowd import EXECUTE, Crowd
+from ..crowd import EXECUTE, Crowd, modest_socket
 from ..load import Route, Run, drive
 from ..mesh import Json, Mesh, Sidecar
 from ..report import show
@@ -35,8 +36,12 @@ def run(rig: Rig) -> None:
     broken = []
     for times, seconds in RUNS:
         print(f"\n### {times} times the traffic, for {seconds} s", flush=True)
+        before = tcp_shortages()
         with Rig(rig.options) as own:
-            broken += [f"at {times} times, {what}" for what in Stage(own).play(times, seconds)]
+            found = Stage(own).play(times, seconds)
+        if found and tcp_shortages() > before:
+            found.append("the kernel ran short of memory for TCP: see net.ipv4.tcp_mem")
+        broken += [f"at {times} times, {what}" for what in found]
     if broken:
         raise BenchError("; ".join(broken))
 
@@ -151,6 +156,19 @@ def judge_bystanders(runs: Mapping[str, Run]) -> list[str]:
 
 
 def start_agent(rig: Rig) -> int:
-    port = free_port()
-    rig.spawn("node", Path(__file__).parents[1] / "crowd_agent.js", port).wait_for_port(port)
+    port, script = free_port(), Path(__file__).parents[1] / "crowd_agent.js"
+    # Node cannot size a TCP socket's buffers, but its connections inherit those of the listener.
+    with modest_socket() as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(("127.0.0.1", port))
+        agent = rig.spawn("node", script, listener.fileno(), pass_fds=[listener.fileno()])
+    agent.wait_for_port(port)
     return port
+
+
+def tcp_shortages() -> int:
+    """How often the kernel has run short of memory for TCP."""
+    names, counts, *_ = (
+        line.split() for line in Path("/proc/net/netstat").read_text().splitlines()
+    )
+    return int(counts[names.index("TCPMemoryPressures")])
