@@ -27,8 +27,8 @@ use tokio::{
 };
 
 use super::{
-    CONNECTION_WINDOW, ERROR_RESETS, GONE_AFTER, LARGEST_FRAME, STREAM_WINDOW, STREAMS, Window,
-    pump,
+    CONNECTION_WINDOW, DEFAULT_FRAME, ERROR_RESETS, GONE_AFTER, LARGEST_FRAME, STREAM_WINDOW,
+    STREAMS, Window, pump,
 };
 use crate::{
     config::Limits,
@@ -72,11 +72,13 @@ struct Sending {
 
 impl Link {
     /// Speaks HTTP/2 on `io`. After `retire`, the link takes no new call; open ones finish.
-    /// `ping` is for sidecars only: gRPC servers hang up on frequent pings.
+    ///
+    /// Only a sidecar is pinged or may send large frames. gRPC servers hang up on frequent pings,
+    /// and cut headers into small frames, of which h2 allows fewer the larger a frame may be.
     pub async fn open<T>(
         io: T,
         limits: &Limits,
-        ping: bool,
+        is_sidecar: bool,
         retire: impl Future<Output = ()> + Send + 'static,
     ) -> io::Result<Self>
     where
@@ -89,14 +91,14 @@ impl Link {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .initial_max_send_streams(STREAMS as usize)
             .max_send_buffer_size(STREAM_WINDOW as usize)
-            .max_frame_size(LARGEST_FRAME)
+            .max_frame_size(if is_sidecar { LARGEST_FRAME } else { DEFAULT_FRAME as u32 })
             .max_header_list_size(header_ceiling(limits))
             .max_concurrent_reset_streams(STREAMS as usize)
             .max_local_error_reset_streams(Some(ERROR_RESETS))
             .handshake(io)
             .await
             .map_err(io::Error::other)?;
-        let mut pings = connection.ping_pong().filter(|_| ping);
+        let mut pings = connection.ping_pong().filter(|_| is_sidecar);
         let mut window = Window(STREAM_WINDOW);
         let mut connection = Box::pin(poll_fn(move |cx| {
             window.fit(|size| connection.set_initial_window_size(size));

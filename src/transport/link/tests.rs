@@ -153,3 +153,20 @@ async fn a_peer_that_keeps_sending_malformed_answers_loses_its_link() {
     };
     assert_eq!(resets_before_the_end(malformed).await, ERROR_RESETS);
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_a_sidecar_is_offered_large_frames() {
+    for (is_sidecar, size) in [(true, 128_u32 << 10), (false, 16 << 10)] {
+        let (near, mut far) = duplex(4096);
+        let _opening = tokio::spawn(async move {
+            Link::open(near, &Limits::default(), is_sidecar, pending()).await
+        });
+        // The preface and the head of the SETTINGS frame, whose length is in its first three bytes.
+        let mut head = [0; 24 + 9];
+        far.read_exact(&mut head).await.unwrap();
+        let mut settings = vec![0; head[26].into()];
+        far.read_exact(&mut settings).await.unwrap();
+        let max_frame_size = settings.chunks(6).find(|setting| setting[..2] == [0, 5]).unwrap();
+        assert_eq!(max_frame_size[2..], size.to_be_bytes());
+    }
+}
