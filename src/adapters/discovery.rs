@@ -133,3 +133,26 @@ async fn read_card(agent: &AgentClient, largest: usize) -> Result<Option<Profile
     }
     Ok(None)
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpSocket;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_agent_that_is_not_listening_is_down_and_not_at_fault() {
+        let silent = TcpSocket::new_v4().unwrap();
+        silent.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let mut settings = Settings::default();
+        settings.agent.mcp_path = Some("/mcp".to_owned());
+        let agent = AgentClient::new(silent.local_addr().unwrap().port(), &settings.limits);
+
+        let (mut found, observed) = (Discovered::default(), Observed::default());
+        found.renew_card(&agent, &settings, true).await;
+        found.renew_tools(&agent, &settings, &mut Lister::default(), &observed).await;
+        assert!(matches!(found.card.fault, Some(Fault::Down(_))));
+        assert!(matches!(found.tools.fault, Some(Fault::Down(_))));
+        assert!(found.doubt().unwrap().contains("cannot connect"));
+    }
+}
