@@ -87,8 +87,9 @@ async fn one_agents_answers_leave_room_for_everyones_keys_and_answers() {
 
 #[tokio::test]
 async fn an_agent_that_would_fill_redis_with_keys_is_refused_alone_and_is_named() {
+    // In a smaller Redis, its own buffers can take the little room that is left for answers.
     let (mesh, redis, agent) =
-        tokio::join!(Mesh::start(), Redis::with(&["--maxmemory", "2mb"]), Agent::echo());
+        tokio::join!(Mesh::start(), Redis::with(&["--maxmemory", "3mb"]), Agent::echo());
     let plan = |id| mesh.sidecar(id).store(&redis).agent(agent.port).start();
     let (greedy, modest) = tokio::join!(plan("greedy"), plan("modest"));
     let send = |to: &str, id: usize| {
@@ -128,7 +129,7 @@ async fn an_agent_that_would_fill_redis_with_keys_is_refused_alone_and_is_named(
     let page = client().get(format!("http://{address}/api/mesh")).answer().await.ok().json();
     assert!(page["problems"].to_string().contains("demo/greedy has nearly all the keys"), "{page}");
     let line = page["store"].as_str().unwrap();
-    assert!(line.contains(&format!("of 2.0 MiB. demo/greedy has {made} keys")), "{line}");
+    assert!(line.contains(&format!("of 3.0 MiB. demo/greedy has {made} keys")), "{line}");
 }
 
 #[tokio::test]

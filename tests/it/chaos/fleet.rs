@@ -113,6 +113,11 @@ impl Part for EtcdMembers<'_> {
     const LEAST: usize = 3;
 
     async fn suffer(&mut self, fault: &Fault) {
+        // etcd 3.4 can exit by itself on waking from a freeze.
+        for member in self.etcd.members.iter_mut().filter(|member| !member.process.is_running()) {
+            println!("the etcd member at {} had exited, and is started again", member.url);
+            member.restart().await;
+        }
         let (member, relay) =
             (&mut self.etcd.members[fault.replica % 3], &self.relays[fault.replica % 3]);
         fault.apply(&member.process, relay, sleep(2 * fault.lasts)).await;

@@ -104,8 +104,11 @@ async fn mcp_clients_and_their_sessions_work_across_releases() {
     let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client});
     for (caller, other) in [(&callers[0], &callers[1]), (&callers[1], &callers[0])] {
         let url = caller.url("/agents/tools/mcp");
-        let used = run(python(&["tests/agents/mcp_upgrade_client.py", &url])).await.ok();
-        assert_eq!(used.trim(), "2", "the client did not meet both releases");
+        // One slow answer can keep a whole run's calls away from a replica.
+        eventually("the client has met both releases", async || {
+            run(python(&["tests/agents/mcp_upgrade_client.py", &url])).await.ok().trim() == "2"
+        })
+        .await;
 
         let mut owners = std::collections::BTreeSet::new();
         eventually("each replica has held a session", async || {
